@@ -1,0 +1,66 @@
+// Python arguments to checked argument structs, one function for each op.
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "bindings/tensor.h"
+
+namespace fastinf {
+
+// Reads the tensors of one call, and holds their memory.
+class Reader {
+ public:
+  Reader(const char* op, Device device) : op_(op), device_(device) {}
+
+  Tensor read(const char* name, pybind11::handle tensor) {
+    Tensor result(op_, name, tensor, device_);
+    owners_.push_back(result.owner());
+    return result;
+  }
+
+  [[noreturn]] void reject(const std::string& problem) const {
+    throw pybind11::value_error(std::string(op_) + ": " + problem);
+  }
+
+  const std::vector<pybind11::object>& owners() const { return owners_; }
+
+ private:
+  const char* op_;
+  Device device_;
+  std::vector<pybind11::object> owners_;
+};
+
+// Each gives nothing where the output is empty. python/fastinf/_C.pyi has the Python types.
+namespace arguments {
+
+using Handle = pybind11::handle;
+
+std::optional<Op> norm(Reader& reader, Handle out, Handle x, Handle norm, Handle input_bias,
+                       Handle residual, Handle sum, Handle skip);
+
+std::optional<Op> linear(Reader& reader, Handle out, Handle x, Handle weight, Handle norm,
+                         Handle bias, Handle activation, bool gated, Handle residual);
+
+std::optional<Op> epilogue(Reader& reader, Handle out, Handle products, Handle bias,
+                           Handle activation, bool gated, Handle residual);
+
+std::optional<Op> attention(Reader& reader, Handle out, Handle q, Handle k, Handle v,
+                            Handle sequences, int max_rows, Handle cache, bool cache_aligned,
+                            Handle pages, Handle q_norm, Handle k_norm, Handle rotary,
+                            bool interleaved, bool causal, int window, float scale, float soft_cap,
+                            Handle slopes);
+
+std::optional<Op> rotary_table(Reader& reader, Handle table, Handle positions, Handle frequencies,
+                               float scale);
+
+std::optional<Op> embed(Reader& reader, Handle out, Handle words, Handle word_ids, float scale,
+                        Handle types, Handle type_ids, Handle positions, Handle position_ids);
+
+std::optional<Op> advance(Reader& reader, Handle scores, Handle tokens, Handle positions,
+                          Handle sequences, Handle lengths, Handle history, int step,
+                          Handle stop_ids, int64_t pad_id);
+
+}  // namespace arguments
+}  // namespace fastinf

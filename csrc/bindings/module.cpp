@@ -1,0 +1,17 @@
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "bindings/queue.h"
+#include "cpu/backend.h"
+#include "cuda/runtime.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace fastinf;
+  bind_queue(module);
+  module.def("cpu_instruction_sets", cpu::instruction_sets);
+  module.def("cpu_backend", cpu::make_backend);
+  module.def("cuda_architectures", cuda::architectures);
+  module.def("cuda_runtime_version", cuda::runtime_version);
+  module.def("cuda_driver_version", cuda::driver_version);
+  module.def("cuda_backend", cuda::make_backend);
+}

@@ -1,0 +1,154 @@
+// A queue checks each op's arguments and then runs it, or keeps it for a recording.
+#include "bindings/queue.h"
+
+#include <utility>
+#include <vector>
+
+#include "bindings/arguments.h"
+
+namespace py = pybind11;
+
+namespace fastinf {
+namespace {
+
+struct Step {
+  Op op;
+  Launch launch;
+};
+
+// A fixed list of ops on fixed buffers: a CUDA graph on a GPU, a plain loop anywhere else.
+class Recording {
+ public:
+  Recording(std::shared_ptr<Backend> backend, std::vector<Step> steps,
+            std::vector<py::object> owners, bool dependent)
+      : backend_(std::move(backend)), steps_(std::move(steps)), owners_(std::move(owners)) {
+    // The first op waits for all earlier work, which may have written what the others read early.
+    for (size_t i = 1; i < steps_.size(); ++i) steps_[i].launch.dependent = dependent;
+    py::gil_scoped_release released;
+    graph_ = backend_->capture([&](void* stream) { enqueue(stream); });
+  }
+
+  void replay(uintptr_t stream) const {
+    py::gil_scoped_release released;
+    void* handle = reinterpret_cast<void*>(stream);
+    graph_ ? graph_->launch(handle) : enqueue(handle);
+  }
+
+ private:
+  void enqueue(void* stream) const {
+    for (const Step& step : steps_) {
+      Launch launch = step.launch;
+      launch.stream = stream;
+      backend_->run(step.op, launch);
+    }
+  }
+
+  std::shared_ptr<Backend> backend_;
+  std::vector<Step> steps_;
+  std::vector<py::object> owners_;
+  std::unique_ptr<Graph> graph_;
+};
+
+// Memory from torch, replaced when an op needs more.
+struct Buffer {
+  void* reserve(int64_t needed, bool zeroed, const py::function& allocate, Device device) {
+    if (needed > bytes) {
+      const Tensor tensor("queue", "scratch", allocate(needed, zeroed), device);
+      owner = tensor.owner();
+      data = tensor.data();
+      bytes = needed;
+    }
+    return data;
+  }
+
+  py::object owner;
+  void* data = nullptr;
+  int64_t bytes = 0;
+};
+
+// For one thread and one stream.
+class Queue {
+ public:
+  Queue(std::shared_ptr<Backend> backend, uintptr_t stream, py::function allocate, bool recording)
+      : backend_(std::move(backend)),
+        stream_(reinterpret_cast<void*>(stream)),
+        allocate_(std::move(allocate)),
+        recording_(recording) {}
+
+  Device device() const { return backend_->device(); }
+
+  void submit(const Op& op, const Reader& reader) {
+    const ScratchSize size = backend_->scratch_size(op);
+    const Launch launch{
+        .stream = stream_,
+        .scratch = scratch_.reserve(size.bytes, false, allocate_, device()),
+        .counters = static_cast<int32_t*>(
+            counters_.reserve(size.counters * sizeof(int32_t), true, allocate_, device())),
+    };
+    if (recording_) {
+      steps_.push_back({op, launch});
+      owners_.insert(owners_.end(), reader.owners().begin(), reader.owners().end());
+      owners_.insert(owners_.end(), {scratch_.owner, counters_.owner});
+    } else {
+      py::gil_scoped_release released;
+      backend_->run(op, launch);
+    }
+  }
+
+  std::unique_ptr<Recording> finish(bool dependent) {
+    return std::make_unique<Recording>(backend_, std::exchange(steps_, {}),
+                                       std::exchange(owners_, {}), dependent);
+  }
+
+ private:
+  std::shared_ptr<Backend> backend_;
+  void* stream_;
+  py::function allocate_;
+  bool recording_;
+  Buffer scratch_, counters_;
+  std::vector<Step> steps_;
+  std::vector<py::object> owners_;
+};
+
+template <typename... Arguments>
+void def_op(py::class_<Queue>& queues, const char* name,
+            std::optional<Op> (*read)(Reader&, Arguments...)) {
+  queues.def(name, [=](Queue& queue, Arguments... values) {
+    Reader reader(name, queue.device());
+    if (const std::optional<Op> op = read(reader, values...)) queue.submit(*op, reader);
+  });
+}
+
+}  // namespace
+
+void bind_queue(py::module_& module) {
+  // A dtype crosses as its index in (float32, float16, bfloat16).
+  py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend", py::module_local())
+      .def_property_readonly("name", &Backend::name)
+      .def("prefers_blas",
+           [](const Backend& backend, int dtype, int64_t tokens, int64_t rows, int64_t depth) {
+             return backend.prefers_blas(static_cast<DType>(dtype), tokens, rows, depth);
+           })
+      .def("max_recorded_tokens",
+           [](const Backend& backend, int dtype) {
+             return backend.max_recorded_tokens(static_cast<DType>(dtype));
+           })
+      .def("queue", [](std::shared_ptr<Backend> backend, uintptr_t stream, py::function allocate,
+                       bool recording) {
+        return Queue(std::move(backend), stream, std::move(allocate), recording);
+      });
+
+  py::class_<Recording>(module, "Recording", py::module_local()).def("replay", &Recording::replay);
+
+  py::class_<Queue> queues(module, "Queue", py::module_local());
+  queues.def("finish", &Queue::finish);
+  def_op(queues, "norm", arguments::norm);
+  def_op(queues, "linear", arguments::linear);
+  def_op(queues, "epilogue", arguments::epilogue);
+  def_op(queues, "attention", arguments::attention);
+  def_op(queues, "rotary_table", arguments::rotary_table);
+  def_op(queues, "embed", arguments::embed);
+  def_op(queues, "advance", arguments::advance);
+}
+
+}  // namespace fastinf

@@ -1,0 +1,1 @@
+add_library(fastinf_cuda STATIC absent.cpp)

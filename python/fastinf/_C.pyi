@@ -1,0 +1,112 @@
+"""The native module. The structs in csrc/ops say what each op computes."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+_Norm = tuple[str, Tensor | None, Tensor | None, float]
+
+class Recording:
+    def replay(self, stream: int, /) -> None: ...
+
+class Queue:
+    def finish(self, dependent: bool, /) -> Recording: ...
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        norm: _Norm,
+        input_bias: Tensor | None,
+        residual: Tensor | None,
+        sum: Tensor | None,
+        skip: Tensor | None,
+        /,
+    ) -> None: ...
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        norm: _Norm | None,
+        bias: Tensor | None,
+        activation: str | None,
+        gated: bool,
+        residual: Tensor | None,
+        /,
+    ) -> None: ...
+    def epilogue(
+        self,
+        out: Tensor,
+        products: Tensor,
+        bias: Tensor | None,
+        activation: str | None,
+        gated: bool,
+        residual: Tensor | None,
+        /,
+    ) -> None: ...
+    def attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sequences: Tensor,
+        max_rows: int,
+        cache: Tensor | None,
+        cache_aligned: bool,
+        pages: Tensor | None,
+        q_norm: _Norm | None,
+        k_norm: _Norm | None,
+        rotary: Tensor | None,
+        interleaved: bool,
+        causal: bool,
+        window: int,
+        scale: float,
+        soft_cap: float,
+        slopes: Tensor | None,
+        /,
+    ) -> None: ...
+    def rotary_table(
+        self, table: Tensor, positions: Tensor, frequencies: Tensor, scale: float, /
+    ) -> None: ...
+    def embed(
+        self,
+        out: Tensor,
+        words: Tensor,
+        word_ids: Tensor | None,
+        scale: float,
+        types: Tensor | None,
+        type_ids: Tensor | None,
+        positions: Tensor | None,
+        position_ids: Tensor | None,
+        /,
+    ) -> None: ...
+    def advance(
+        self,
+        scores: Tensor | None,
+        tokens: Tensor,
+        positions: Tensor,
+        sequences: Tensor,
+        lengths: Tensor,
+        history: Tensor,
+        step: int,
+        stop_ids: Tensor,
+        pad_id: int,
+        /,
+    ) -> None: ...
+
+class Backend:
+    @property
+    def name(self) -> str: ...
+    def prefers_blas(self, dtype: int, tokens: int, weight_rows: int, depth: int, /) -> bool: ...
+    def max_recorded_tokens(self, dtype: int, /) -> int: ...
+    def queue(
+        self, stream: int, allocate: Callable[[int, bool], Tensor], recording: bool, /
+    ) -> Queue: ...
+
+def cpu_instruction_sets() -> list[str]: ...
+def cpu_backend(instruction_set: str, /) -> Backend: ...
+def cuda_architectures() -> list[str]: ...
+def cuda_runtime_version() -> int: ...
+def cuda_driver_version() -> int: ...
+def cuda_backend(device_index: int, /) -> Backend: ...

@@ -1,0 +1,1 @@
+"""Hugging Face models on hand-written fused kernels."""

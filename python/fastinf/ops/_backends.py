@@ -1,0 +1,25 @@
+"""Which native back end serves a device."""
+
+import os
+
+import torch  # before _C, which then shares torch's OpenMP runtime
+
+from fastinf import _C
+
+BACKENDS: dict[torch.device, _C.Backend] = {}
+
+
+def backend_for(device: torch.device) -> _C.Backend:
+    """The back end for a tensor's device; the error says why where there is none."""
+    if device not in BACKENDS:
+        BACKENDS[device] = _create(device)
+    return BACKENDS[device]
+
+
+def _create(device: torch.device) -> _C.Backend:
+    if device.type == "cuda":
+        return _C.cuda_backend(device.index)
+    if device.type == "cpu":
+        chosen = os.environ.get("FASTINF_CPU_ISA", "").lower()
+        return _C.cpu_backend(chosen or _C.cpu_instruction_sets()[0])
+    raise ValueError(f"fastinf has no kernels for device {device}: use cpu or cuda")

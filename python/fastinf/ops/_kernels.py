@@ -1,0 +1,173 @@
+"""The kernels on caller-owned buffers, run at once or recorded for replay."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastinf.ops._backends import backend_for
+from fastinf.ops._operands import Activation, KvTable, Norm
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of csrc/ops/types.h
+
+
+class Kernels:
+    """Launches on one device and the stream that is current now, from one thread.
+
+    Matrices are 2-D. The structs in csrc/ops say what each op computes and what may alias.
+    """
+
+    def __init__(self, device: torch.device, *, recording: bool = False) -> None:
+        self._backend = backend_for(device)
+        self._recording = recording
+        self._queue = self._backend.queue(_stream(device), partial(_allocate, device), recording)
+
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        norm: Norm,
+        *,
+        input_bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        sum: Tensor | None = None,
+        skip: Tensor | None = None,
+    ) -> None:
+        self._queue.norm(out, x, norm, input_bias, residual, sum, skip)
+
+    def linear(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+    ) -> None:
+        if self._recording or not self._prefers_blas(x, weight):
+            self._queue.linear(out, x, weight, norm, bias, activation, gated, residual)
+            return
+        if norm is not None:
+            x, raw = x.new_empty(x.shape), x
+            self.norm(x, raw, norm)
+        if bias is None and activation is None and not gated:
+            if residual is None:
+                torch.mm(x, weight.T, out=out)
+                return
+            if residual is out:
+                out.addmm_(x, weight.T)
+                return
+        self._queue.epilogue(out, torch.mm(x, weight.T), bias, activation, gated, residual)
+
+    def attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        table: KvTable,
+        *,
+        scale: float,
+        causal: bool,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+        rotary: Tensor | None = None,
+        interleaved: bool = False,
+        window: int | None = None,
+        soft_cap: float | None = None,
+        slopes: Tensor | None = None,
+    ) -> None:
+        """q is [tokens, kv_heads, group, head_dim]; k and v are [tokens, kv_heads, head_dim]."""
+        self._queue.attention(
+            out,
+            q,
+            k,
+            v,
+            *table,
+            q_norm,
+            k_norm,
+            rotary,
+            interleaved,
+            causal,
+            window or 0,
+            scale,
+            soft_cap or 0.0,
+            slopes,
+        )
+
+    def rotary_table(
+        self, table: Tensor, positions: Tensor, frequencies: Tensor, scale: float = 1.0
+    ) -> None:
+        self._queue.rotary_table(table, positions, frequencies, scale)
+
+    def embed(
+        self,
+        out: Tensor,
+        words: Tensor,
+        word_ids: Tensor | None,
+        *,
+        scale: float = 1.0,
+        types: Tensor | None = None,
+        type_ids: Tensor | None = None,
+        positions: Tensor | None = None,
+        position_ids: Tensor | None = None,
+    ) -> None:
+        self._queue.embed(out, words, word_ids, scale, types, type_ids, positions, position_ids)
+
+    def advance(
+        self,
+        scores: Tensor | None,
+        *,
+        tokens: Tensor,
+        positions: Tensor,
+        sequences: Tensor,
+        lengths: Tensor,
+        history: Tensor,
+        step: int,
+        stop_ids: Tensor,
+        pad_id: int,
+    ) -> None:
+        self._queue.advance(
+            scores, tokens, positions, sequences, lengths, history, step, stop_ids, pad_id
+        )
+
+    def _prefers_blas(self, x: Tensor, weight: Tensor) -> bool:
+        # Operands that do not fit together go to our kernel, whose error names them.
+        return (
+            x.dtype in DTYPES
+            and isinstance(weight, Tensor)
+            and weight.shape[1:] == x.shape[1:] == (x.size(-1),)
+            and self._backend.prefers_blas(DTYPES.index(x.dtype), x.size(0), *weight.shape)
+            and (weight.dtype, weight.device) == (x.dtype, x.device)
+            and weight.stride(1) == x.stride(1) == 1
+        )
+
+
+def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callable[[], None]:
+    """Notes the kernels that `launch` asks for, without running them, and returns their replay.
+
+    A replay is one CUDA graph launch on the current stream, or one native loop on the CPU. It keeps
+    its tensors alive. Torch ops are not recorded, so `launch` may only allocate and take views.
+    """
+    kernels = Kernels(device, recording=True)
+    launch(kernels)
+    recording = kernels._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0")
+    return lambda: recording.replay(_stream(device))
+
+
+def max_recorded_tokens(device: torch.device, dtype: torch.dtype) -> int:
+    """Passes of more tokens than this are faster launched one kernel at a time."""
+    return backend_for(device).max_recorded_tokens(DTYPES.index(dtype))
+
+
+def _stream(device: torch.device) -> int:
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+def _allocate(device: torch.device, size: int, zeroed: bool) -> Tensor:
+    return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)

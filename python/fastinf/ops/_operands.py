@@ -1,0 +1,44 @@
+"""What kernels take besides plain tensors. csrc/ops/attention.h has the KV table's layout."""
+
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
+NormKind = Literal["layer", "rms", "rms_offset"]
+
+DENSE_PAGE_SHIFT = 30
+
+
+class Norm(NamedTuple):
+    """A normalisation over the last dimension.
+
+    "rms" rounds before it multiplies by the weight; "rms_offset" multiplies by ``1 + weight`` and
+    then rounds. Only "layer" has a bias.
+    """
+
+    kind: NormKind
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+
+
+class KvTable(NamedTuple):
+    """Where one layer's attention finds its sequences. Kernels trust these tensors' contents."""
+
+    sequences: Tensor  # int32 [sequences, 4]: first_row, rows, cached, page_offset
+    max_rows: int
+    cache: Tensor | None = None  # int64 [6], from `describe_cache`
+    cache_aligned: bool = False  # from `is_aligned`
+    pages: Tensor | None = None  # int32 [sequences, pages]
+
+
+def describe_cache(keys: Tensor, values: Tensor, page_shift: int = DENSE_PAGE_SHIFT) -> list[int]:
+    """The table entry for [pages, kv_heads, slots, head_dim] keys and values of equal strides."""
+    return [keys.data_ptr(), values.data_ptr(), *keys.stride()[:3], page_shift]
+
+
+def is_aligned(keys: Tensor, values: Tensor) -> bool:
+    """Whether every head of a cache starts on a 16-byte boundary."""
+    strides = (stride * keys.element_size() for stride in keys.stride()[:3])
+    return all(offset % 16 == 0 for offset in (keys.data_ptr(), values.data_ptr(), *strides))
