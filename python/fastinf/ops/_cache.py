@@ -1,0 +1,181 @@
+"""A caller's lengths and cache, checked on the host and made into the table that kernels trust."""
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastinf.ops._operands import DENSE_PAGE_SHIFT, KvTable, describe_cache, is_aligned
+
+Integers = Sequence[int] | Tensor
+
+MIN_PAGE_SIZE = 16
+MAX_KEYS = 1 << DENSE_PAGE_SHIFT
+
+
+class KvCache(NamedTuple):
+    """The keys and values of earlier tokens, to which attention appends the new ones in place.
+
+    Without a page table, sequence s lies in page s. With one, its token i lies in page
+    ``page_table[s][i // slots]``, and `slots` is a power of two from 16.
+    """
+
+    keys: Tensor  # [pages, kv_heads, slots, head_dim]
+    values: Tensor  # of the same shape and strides
+    lengths: Integers  # the tokens that each sequence already has here
+    page_table: Sequence[Integers] | Tensor | None = None
+
+
+def read_lengths(
+    lengths: Integers | None, cache: KvCache | None, tokens: int
+) -> tuple[list[int], list[int]]:
+    """The new and the cached tokens of each sequence."""
+    rows = [tokens] if lengths is None else _counts("lengths", lengths)
+    if sum(rows) != tokens:
+        raise ValueError(f"attention: lengths sum to {sum(rows)}, but q has {tokens} tokens")
+    if cache is None:
+        return rows, [0] * len(rows)
+    cached = _counts("cache.lengths", cache.lengths)
+    _expect_one_each("cache.lengths", "entries", len(cached), len(rows))
+    return rows, cached
+
+
+def build_table(k: Tensor, rows: list[int], cached: list[int], cache: KvCache | None) -> KvTable:
+    """The table for appending `k`, such that no kernel can step outside the cache."""
+    starts = accumulate(rows, initial=0)
+    entries = [[start, new, old, 0] for start, new, old in zip(starts, rows, cached, strict=False)]
+    page_shift, pages = DENSE_PAGE_SHIFT, None
+    if cache is not None:
+        _check_storage(cache, k)
+        if cache.page_table is None:
+            _check_dense(cache.keys, rows, cached)
+        else:
+            pages = _int32(_pages_in_use(cache.keys, cache.page_table, rows, cached), k.device)
+            page_shift = cache.keys.size(2).bit_length() - 1
+    table = KvTable(_int32(entries, k.device).view(len(rows), 4), max(rows, default=0))
+    if cache is None:
+        return table
+    return table._replace(
+        cache=torch.tensor(describe_cache(cache.keys, cache.values, page_shift), device=k.device),
+        cache_aligned=is_aligned(cache.keys, cache.values),
+        pages=pages,
+    )
+
+
+def _check_storage(cache: KvCache, k: Tensor) -> None:
+    keys, values = cache.keys, cache.values
+    for name, tensor in (("cache.keys", keys), ("cache.values", values)):
+        subject = f"attention: {name}"
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{subject} must be a torch.Tensor, found {type(tensor).__name__}")
+        if tensor.dtype != k.dtype:
+            raise TypeError(f"{subject} has dtype {tensor.dtype}, expected {k.dtype}")
+        if tensor.device != k.device:
+            raise ValueError(f"{subject} is on {tensor.device}, expected {k.device}")
+        if tensor.dim() != 4 or tensor.shape[1::2] != k.shape[1:]:
+            raise ValueError(
+                f"{subject} has shape {list(tensor.shape)}, "
+                f"expected [pages, {k.size(1)}, slots, {k.size(2)}]"
+            )
+    if (keys.shape, keys.stride()) != (values.shape, values.stride()):
+        raise ValueError(
+            f"attention: cache.values has shape {list(values.shape)} and strides "
+            f"{values.stride()}, expected those of cache.keys: {list(keys.shape)}, {keys.stride()}"
+        )
+    if keys.numel() == 0:
+        return
+    if keys.size(3) > 1 and keys.stride(3) != 1:
+        raise ValueError(
+            f"attention: the cache has stride {keys.stride(3)} in its last dimension, expected 1"
+        )
+    if keys.data_ptr() == values.data_ptr() or _overlaps_itself(keys):
+        raise ValueError(
+            "attention: slots of the cache share memory: give keys and values their own, "
+            "and clone an expanded tensor"
+        )
+
+
+def _overlaps_itself(tensor: Tensor) -> bool:
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False
+
+
+def _check_dense(keys: Tensor, rows: list[int], cached: list[int]) -> None:
+    _expect_one_each("a cache without a page table", "pages", keys.size(0), len(rows))
+    for sequence, (new, old) in enumerate(zip(rows, cached, strict=True)):
+        _expect_room(sequence, new, old, keys.size(2))
+
+
+def _pages_in_use(
+    keys: Tensor, page_table: Sequence[Integers] | Tensor, rows: list[int], cached: list[int]
+) -> list[list[int]]:
+    """The page table as a rectangle, without the entries that no token reaches."""
+    page_count, _, slots, _ = keys.shape
+    if not MIN_PAGE_SIZE <= slots <= MAX_KEYS or slots & (slots - 1):
+        raise ValueError(
+            f"attention: pages have {slots} slots, expected a power of two from {MIN_PAGE_SIZE}"
+        )
+    lists = page_table.tolist() if isinstance(page_table, Tensor) else page_table
+    _expect_one_each("cache.page_table", "rows", len(lists), len(rows))
+    used, written = [], []
+    for sequence, (listed, new, old) in enumerate(zip(lists, rows, cached, strict=True)):
+        name = f"cache.page_table[{sequence}]"
+        pages = _integers(name, listed)[: -(-(old + new) // slots)]
+        _expect_room(sequence, new, old, len(pages) * slots)
+        for page in pages:
+            if not 0 <= page < page_count:
+                raise ValueError(
+                    f"attention: {name} names page {page}, but the cache has {page_count} pages"
+                )
+        used.append(pages)
+        written += pages[old // slots :] if new else []
+    users = Counter(page for pages in used for page in pages)
+    for page in written:
+        if users[page] > 1:
+            raise ValueError(
+                f"attention: page {page} takes new tokens but is listed {users[page]} times: "
+                "only full pages may be shared"
+            )
+    width = max(map(len, used), default=0)
+    return [pages + [0] * (width - len(pages)) for pages in used]
+
+
+def _expect_room(sequence: int, new: int, old: int, slots: int) -> None:
+    if old + new > min(slots, MAX_KEYS):
+        raise ValueError(
+            f"attention: sequence {sequence} has {old} cached and {new} new tokens, "
+            f"but room for {min(slots, MAX_KEYS)}"
+        )
+
+
+def _expect_one_each(name: str, unit: str, found: int, sequences: int) -> None:
+    if found != sequences:
+        raise ValueError(
+            f"attention: {name} has {found} {unit}, expected one for each of {sequences} sequences"
+        )
+
+
+def _counts(name: str, values: Integers) -> list[int]:
+    counts = _integers(name, values)
+    if min(counts, default=0) < 0:
+        raise ValueError(f"attention: {name} holds {min(counts)}, expected counts >= 0")
+    return counts
+
+
+def _integers(name: str, values: Integers) -> list[int]:
+    try:
+        return list(map(operator.index, values.tolist() if isinstance(values, Tensor) else values))
+    except TypeError as error:
+        raise TypeError(f"attention: {name} must be a list of integers ({error})") from None
+
+
+def _int32(rows: list[list[int]], device: torch.device) -> Tensor:
+    return torch.tensor(rows or [[]], dtype=torch.int32, device=device)[: len(rows)]
