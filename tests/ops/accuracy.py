@@ -1,0 +1,49 @@
+"""When a kernel's answer counts as right."""
+
+import torch
+
+# In units of the dtype's epsilon times the largest value. In float32 the order of a long sum and
+# the last bit of an exponential show, while a 16-bit result has little error but its own rounding.
+ROUNDING_FLOOR = {torch.float32: 8, torch.float16: 1, torch.bfloat16: 1}
+
+
+def assert_accurate(found, stock, exact, what="the result"):
+    """The error against float64 may be twice that of PyTorch's `stock`, plus a rounding floor."""
+    assert (found.shape, found.dtype) == (stock.shape, stock.dtype)
+    assert exact.dtype == torch.float64
+    if found.numel() == 0:
+        return
+    assert stock.isfinite().all(), "the test's own values overflow"
+    error = (found - exact).abs().nan_to_num(nan=torch.inf, posinf=torch.inf)
+    floor = ROUNDING_FLOOR[found.dtype] * torch.finfo(found.dtype).eps * exact.abs().max()
+    allowed = 2 * (stock - exact).abs().max() + floor
+    if error.max() > allowed:
+        worst = tuple(int(i) for i in torch.unravel_index(error.argmax(), error.shape))
+        raise AssertionError(
+            f"{what} has {(error > allowed).sum()} of {list(found.shape)} values off by over "
+            f"{allowed:.3g}; at {worst} it is {found[worst]:.6g}, expected {exact[worst]:.6g}"
+        )
+
+
+def assert_same_bits(found, expected, what="the result"):
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[found.element_size()]
+    differing = (found.view(integers) != expected.view(integers)).nonzero()
+    assert len(differing) == 0, f"{what} differs in {len(differing)} places from {differing[0]} on"
+
+
+def stock_and_exact(function, *args, **kwargs):
+    """Calls a reference on copies of its arguments: as they are, and in float64."""
+    return [
+        function(*copied(args, wide), **{name: copied(kwargs[name], wide) for name in kwargs})
+        for wide in (False, True)
+    ]
+
+
+def copied(value, wide):
+    if isinstance(value, torch.Tensor):
+        return value.double() if wide and value.is_floating_point() else value.clone()
+    if isinstance(value, tuple):
+        fields = [copied(field, wide) for field in value]
+        return value._make(fields) if hasattr(value, "_make") else tuple(fields)
+    return value

@@ -1,0 +1,174 @@
+"""One checked launch of attention, for any sequences, cache and set of options."""
+
+from itertools import accumulate
+
+import torch
+
+from fastinf.ops import KvCache, Rotary, reference
+from fastinf.ops._operands import KvTable, describe_cache, is_aligned
+from ops.accuracy import assert_accurate, assert_same_bits, copied
+
+UNUSED = 1 << 29  # in table entries that mean nothing: far outside any cache
+
+
+class Cache:
+    """A dense, left-padded or paged cache whose unused slots hold NaN."""
+
+    def __init__(self, rig, kind, rows, cached, kv_heads, head_dim, page_size=16):
+        totals = [old + new if new else 0 for new, old in zip(rows, cached, strict=True)]
+        self.offsets = [(7 * s + 3) % 23 if kind == "padded" else 0 for s in range(len(rows))]
+        self.page_table, self.pages = None, None
+        if kind == "paged":
+            counts = [-(-total // page_size) for total in totals]
+            shape = (sum(counts) + 2, kv_heads, page_size, head_dim)
+            self.page_table = [ids.tolist() for ids in torch.randperm(shape[0]).split([*counts, 2])]
+            padded = [ids + [UNUSED] * (max(counts) - len(ids)) for ids in self.page_table[:-1]]
+            self.pages = torch.tensor(padded, dtype=torch.int32, device=rig.device)
+        else:
+            slots = max(map(sum, zip(totals, self.offsets, strict=True)))
+            shape = (len(rows), kv_heads, slots, head_dim)
+        self.keys, self.values = rig.output("keys", *shape), rig.output("values", *shape)
+        assert self.keys.stride() == self.values.stride()
+        self._rows, self._cached = rows, cached
+        for tensor in (self.keys, self.values):
+            for sequence, old in enumerate(cached):
+                if rows[sequence]:
+                    page, slot = self.locate(sequence, 0, old)
+                    tensor[page, :, slot] = torch.randn_like(tensor[page, :, slot])
+
+    def locate(self, sequence, start, stop):
+        """The page and slot of some of a sequence's tokens."""
+        token = torch.arange(start, stop)
+        if self.page_table is None:
+            return torch.full_like(token, sequence), token + self.offsets[sequence]
+        pages = torch.tensor(self.page_table[sequence], dtype=torch.int64)
+        return pages[token // self.keys.size(2)], token % self.keys.size(2)
+
+    def table_fields(self):
+        shift = 30 if self.pages is None else self.keys.size(2).bit_length() - 1
+        entry = torch.tensor(describe_cache(self.keys, self.values, shift), device=self.keys.device)
+        return entry, is_aligned(self.keys, self.values), self.pages
+
+    def gather(self):
+        """A copy as a plain dense cache, and a mask of the slots here that the copy covers."""
+        slots = max(old + new for new, old in zip(self._rows, self._cached, strict=True))
+        shape = (len(self._rows), self.keys.size(1), slots, self.keys.size(3))
+        keys, values = self.keys.new_zeros(shape), self.keys.new_zeros(shape)
+        used = torch.zeros_like(self.keys, dtype=torch.bool)
+        for sequence, (new, old) in enumerate(zip(self._rows, self._cached, strict=True)):
+            page, slot = self.locate(sequence, 0, old + new if new else 0)
+            keys[sequence, :, : len(slot)] = self.keys[page, :, slot].transpose(0, 1)
+            values[sequence, :, : len(slot)] = self.values[page, :, slot].transpose(0, 1)
+            used[page, :, slot] = True
+        return KvCache(keys, values, self._cached), used
+
+
+def sequence_table(rows, cached, offsets, device):
+    entries = zip(accumulate(rows, initial=0), rows, cached, offsets, strict=False)
+    table = [entry if entry[1] else (UNUSED, 0, UNUSED, UNUSED) for entry in entries]
+    return torch.tensor(table, dtype=torch.int32, device=device)
+
+
+def rotary_table(rotary):
+    angles = rotary.positions.float()[:, None] * rotary.frequencies
+    return rotary.scale * torch.stack([angles.cos(), angles.sin()], dim=1)
+
+
+def check_attention(
+    rig,
+    rows,
+    cached=None,
+    *,
+    kv_heads=1,
+    group=2,
+    head_dim=32,
+    cache="dense",
+    page_size=16,
+    causal=True,
+    scale=None,
+    rotary=None,
+    interleaved=False,
+    window=None,
+    alibi=False,
+    soft_cap=None,
+    qk_norm=None,
+    fused=None,
+    max_rows=None,
+    spare_tokens=0,
+):
+    """Sequences of `rows` new tokens after `cached` old ones, or with no cache if that is None.
+
+    `rotary` is the share of a head that turns. `fused` names a layout of one QKV matrix.
+    `spare_tokens` follow the last sequence and belong to none.
+    """
+    tokens, heads = sum(rows), kv_heads * group
+    q, k, v = _projections(rig, fused, tokens + spare_tokens, kv_heads, group, head_dim)
+    out = rig.output("out", tokens + spare_tokens, heads * head_dim)
+    shared = {
+        "causal": causal,
+        "scale": 1.5 * head_dim**-0.5 if scale is None else scale,
+        "window": window,
+        "soft_cap": soft_cap,
+        "q_norm": rig.norm(qk_norm, head_dim, "q_norm"),
+        "k_norm": rig.norm(qk_norm, head_dim, "k_norm"),
+    }
+    slopes = torch.logspace(-1, -6, heads, base=2, device=rig.device) if alibi else None
+    angles = None
+    if rotary is not None:
+        frequencies = torch.logspace(0, -3, int(rotary * head_dim) // 2, device=rig.device)
+        positions = torch.randint(5000, (len(q),), device=rig.device)
+        angles = rotary_table(Rotary(frequencies, interleaved, 1.1, positions))
+        rotary = Rotary(frequencies, interleaved, 1.1, positions[:tokens])
+
+    stored, before, zeros = None, None, [0] * len(rows)
+    if cached is not None:
+        stored = Cache(rig, cache, rows, cached, kv_heads, head_dim, page_size)
+        before, _ = stored.gather()
+    sequences = sequence_table(
+        rows, cached or zeros, stored.offsets if stored else zeros, rig.device
+    )
+    table = KvTable(sequences, max_rows or max(rows), *(stored.table_fields() if stored else ()))
+
+    expected, expected_caches = [], []
+    for wide in (False, True):
+        *qkv, copy = copied((q[:tokens].flatten(1, 2), k[:tokens], v[:tokens], before), wide)
+        options = {name: copied(value, wide) for name, value in shared.items()}
+        result = reference.attention(
+            *qkv, rows, cache=copy, rotary=rotary, alibi_slopes=slopes, **options
+        )
+        expected.append(result.flatten(1).split(rows))
+        expected_caches.append(copy)
+
+    def launch(ops):
+        ops.attention(
+            out, q, k, v, table, rotary=angles, interleaved=interleaved, slopes=slopes, **shared
+        )
+
+    rig.run(launch, out[:tokens], *((stored.keys, stored.values) if stored else ()))
+    # One at a time, for a long sequence averages more values and has smaller ones.
+    for sequence, results in enumerate(zip(out[:tokens].split(rows), *expected, strict=True)):
+        assert_accurate(*results, f"sequence {sequence}")
+    if stored:
+        _check_cache(stored, before, *expected_caches)
+
+
+def _check_cache(stored, before, stock, exact):
+    after, used = stored.gather()
+    assert_accurate(after.keys, stock.keys, exact.keys, "the cached keys")
+    assert_same_bits(after.values, stock.values, "the cached values")
+    old = ~before.keys.isnan()
+    assert_same_bits(after.keys[old], before.keys[old], "the earlier keys")
+    assert stored.keys[~used].isnan().all(), "a key was written to an unused slot"
+    assert stored.values[~used].isnan().all(), "a value was written to an unused slot"
+
+
+def _projections(rig, fused, tokens, kv_heads, group, head_dim):
+    if fused is None:
+        q = rig.input("q", tokens, kv_heads, group, head_dim)
+        return q, *(rig.input(name, tokens, kv_heads, head_dim) for name in "kv")
+    qkv = rig.input("qkv", tokens, kv_heads * (group + 2) * head_dim)
+    if fused == "by-head":
+        heads = qkv.unflatten(1, (kv_heads, group + 2, head_dim))
+        return heads[:, :, :group], heads[:, :, group], heads[:, :, group + 1]
+    q, k, v = qkv.unflatten(1, (-1, head_dim)).split([kv_heads * group, kv_heads, kv_heads], dim=1)
+    return q.unflatten(1, (kv_heads, group)), k, v

@@ -1,0 +1,79 @@
+"""Operands laid out to expose a stray access, and the launch that checks them."""
+
+import math
+
+import torch
+
+from fastinf.ops import Norm
+from fastinf.ops._kernels import Kernels, record
+from ops.accuracy import assert_same_bits
+
+GUARD = 64  # elements, so that an operand stays aligned behind it
+
+# Elements added to the address, and to the length of each row.
+LAYOUTS = {"dense": (0, 0), "strided": (0, 8), "offset": (1, 0), "odd-stride": (0, 1)}
+VIEWS = [layout for layout in LAYOUTS if layout != "dense"]
+NORM_KINDS = ["layer", "rms", "rms_offset"]
+ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
+
+
+class Rig:
+    """Makes one launch's operands. `layout` applies to all of them, or to the one named `only`.
+
+    Outputs start as NaN between guard bands, and the gaps of a view hold NaN. A dense input has no
+    bands, which would hide a read past its end from AddressSanitizer and compute-sanitizer.
+    """
+
+    def __init__(self, backend, dtype, layout="dense", only=None, recorded=True):
+        self.device, self.dtype = backend.device, dtype
+        self._layout, self._only, self._recorded = layout, only, recorded
+        self._buffers = {}
+
+    def output(self, name, *shape, dtype=None):
+        return self._allocate(name, shape, dtype or self.dtype, guarded=True)
+
+    def input(self, name, *shape, mean=0.0, std=1.0):
+        return self.place(name, (mean + std * torch.randn(shape, device=self.device)))
+
+    def place(self, name, values):
+        return self._allocate(name, values.shape, self.dtype, guarded=False).copy_(values)
+
+    def norm(self, kind, width, name="norm", affine=True):
+        if kind is None:
+            return None
+        eps = 0.05  # large, so that a kernel that dropped it would fail
+        if not affine:
+            return Norm(kind, eps=eps)
+        weight = self.input(f"{name}.weight", width, mean=float(kind != "rms_offset"), std=0.3)
+        bias = self.input(f"{name}.bias", width, std=0.5) if kind == "layer" else None
+        return Norm(kind, weight, bias, eps)
+
+    def run(self, launch, *written):
+        """Calls `launch(kernels)`, and checks that it changed nothing outside `written`."""
+        assert self._only is None or self._only in self._buffers
+        before = {name: buffer.clone() for name, buffer in self._buffers.items()}
+        if self._recorded:
+            self._replay(launch)
+        else:
+            launch(Kernels(self.device))
+        for name, buffer in self._buffers.items():
+            for view in written:
+                if view is not None and view._base is buffer:
+                    place = view.shape, view.stride(), view.storage_offset()
+                    before[name].as_strided(*place).copy_(view)
+            assert_same_bits(buffer, before[name], f"the memory of {name}")
+
+    def _replay(self, launch):
+        # A recording never calls BLAS, and only its later ops are dependent launches.
+        first = torch.ones(1, 8, device=self.device)
+        record(self.device, lambda ops: (ops.norm(first, first, Norm("rms")), launch(ops)))()
+
+    def _allocate(self, name, shape, dtype, guarded):
+        layout = self._layout if self._only in (None, name) else "dense"
+        offset, gap = LAYOUTS[layout]
+        guard = GUARD if guarded or layout != "dense" else 0
+        padded = (*shape[:-1], shape[-1] + gap)
+        size, start = math.prod(padded), guard + offset
+        buffer = torch.full((start + size + guard,), torch.nan, dtype=dtype, device=self.device)
+        self._buffers[name] = buffer
+        return buffer[start : start + size].view(padded)[..., : shape[-1]]

@@ -1,0 +1,207 @@
+import random
+
+import pytest
+import torch
+
+from fastinf.ops._operands import KvTable
+from ops.accuracy import assert_accurate
+from ops.attention_case import Cache, check_attention, sequence_table
+from ops.rig import LAYOUTS, NORM_KINDS, VIEWS, Rig
+
+# The new and the cached tokens of each sequence.
+PHASES = {
+    "decode": ([1, 1, 1], [0, 37, 300]),
+    "prefill": ([70, 1, 9], None),
+    "continue": ([20, 1, 3], [75, 16, 0]),
+}
+OPTIONS = {
+    "plain": {},
+    "bidirectional": {"causal": False},
+    "rotary": {"rotary": 1},
+    "partial-rotary": {"rotary": 0.4},
+    "interleaved": {"rotary": 0.7, "interleaved": True},
+    "window": {"window": 11},
+    "window-of-one": {"window": 1},
+    "bidirectional-window": {"window": 6, "causal": False},
+    "alibi": {"alibi": True},
+    "bidirectional-alibi": {"alibi": True, "causal": False},
+    "soft-cap": {"soft_cap": 2.0},
+    "wide-soft-cap": {"soft_cap": 50.0},
+    "large-scores": {"scale": 8.0},
+    "negative-scale": {"scale": -0.2},
+    "zero-scale": {"scale": 0.0},
+    **{f"{kind}-norm": {"qk_norm": kind} for kind in NORM_KINDS},
+}
+EVERYTHING = {"rotary": 0.5, "qk_norm": "layer", "window": 50, "alibi": True, "soft_cap": 5.0}
+CACHES = ["dense", "padded", "paged"]
+OPERANDS = ["out", "q", "k", "v", "q_norm.weight", "k_norm.bias"]
+
+phases = pytest.mark.parametrize("phase", PHASES.values(), ids=PHASES)
+caches = pytest.mark.parametrize("cache", CACHES)
+precisions = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+
+
+@phases
+@precisions
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_options(backend, dtype, phase, options):
+    check_attention(Rig(backend, dtype), *phase, **options)
+
+
+@phases
+@pytest.mark.parametrize("head_dim", [1, 6, 8, 20, 64, 72, 100, 128, 136, 250, 256])
+def test_head_sizes(backend, dtype, phase, head_dim):
+    options = EVERYTHING if head_dim > 1 else {}
+    check_attention(Rig(backend, dtype), *phase, head_dim=head_dim, group=1, **options)
+
+
+@pytest.mark.parametrize("group", [1, 3, 4, 8, 9, 17, 71])
+def test_groups(backend, dtype, group):
+    options = {"kv_heads": 2 if group < 10 else 1, "group": group, "rotary": 1, "alibi": True}
+    check_attention(Rig(backend, dtype), [1, 1], [5, 70], **options)
+    check_attention(Rig(backend, dtype), [4], [9], **options)
+
+
+@caches
+def test_decode_at_every_edge_of_a_tile(backend, dtype, cache):
+    cached = [0, 1, 15, 16, 17, 31, 32, 63, 64, 65, 127, 128, 255, 256]
+    check_attention(Rig(backend, dtype), [1] * len(cached), cached, cache=cache, rotary=1)
+
+
+@caches
+@pytest.mark.parametrize("cached", [[0], [3], [511], [1150], [1200, 2]], ids=str)
+def test_decode_split_between_blocks(backend, dtype, cache, cached):
+    rig = Rig(backend, dtype)
+    check_attention(rig, [1] * len(cached), cached, cache=cache, group=4, head_dim=64, rotary=1)
+
+
+@pytest.mark.parametrize("head_dim", [20, 128, 256])
+def test_split_decode_with_every_option(backend, half, head_dim):
+    options = {**EVERYTHING, "window": 700, "head_dim": head_dim, "group": 9}
+    check_attention(Rig(backend, half), [1], [1130], cache="paged", page_size=64, **options)
+
+
+def test_decode_without_a_cache(backend, dtype):
+    check_attention(Rig(backend, dtype), [1, 1], rotary=1, qk_norm="rms")
+
+
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "bidirectional"])
+@pytest.mark.parametrize("rows", [[2, 16, 17], [63, 64, 65], [128], [129], [260]], ids=str)
+def test_prefill_at_every_edge_of_a_tile(backend, dtype, rows, causal):
+    check_attention(Rig(backend, dtype), rows, causal=causal, group=1, head_dim=16)
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_long_prefill(backend, half, head_dim):
+    check_attention(Rig(backend, half), [135], [10], group=1, head_dim=head_dim, rotary=1)
+
+
+@caches
+def test_long_prefill_continues_a_cache(backend, dtype, cache):
+    rig = Rig(backend, dtype)
+    check_attention(rig, [140, 2], [90, 130], cache=cache, group=1, head_dim=16, rotary=1)
+
+
+@precisions
+@pytest.mark.parametrize("page_size", [16, 32, 256])
+def test_page_sizes(backend, dtype, page_size):
+    for rows in ([1, 1], [30, 5]):
+        options = {"cache": "paged", "page_size": page_size, "kv_heads": 2, "group": 1}
+        check_attention(Rig(backend, dtype), rows, [256, 40], **options)
+
+
+@precisions
+@pytest.mark.parametrize("window", [None, 64, 65, 150])
+@pytest.mark.parametrize(
+    ("rows", "cached", "causal"),
+    [(1, 1150, True), (200, 70, True), (200, 0, False)],
+    ids=["decode", "causal", "bidirectional"],
+)
+def test_each_visible_key_counts_once(backend, dtype, rows, cached, causal, window):
+    # With equal scores and one-hot values the result is a census of the keys, in which one key too
+    # many or too few among a thousand is far more than a rounding.
+    rig, head_dim = Rig(backend, dtype), 32
+    key = torch.arange(cached + rows, device=rig.device)
+    values = torch.nn.functional.one_hot(key % head_dim, head_dim).to(dtype)
+    cache = Cache(rig, "dense", [rows], [cached], 1, head_dim)
+    cache.values[0, 0, :cached] = values[:cached]
+    q, k = rig.input("q", rows, 1, 1, head_dim, std=0), rig.input("k", rows, 1, head_dim)
+    v, out = rig.place("v", values[cached:, None]), rig.output("out", rows, head_dim)
+    table = KvTable(sequence_table([rows], [cached], [0], rig.device), rows, *cache.table_fields())
+    rig.run(
+        lambda ops: ops.attention(out, q, k, v, table, scale=1.0, causal=causal, window=window),
+        *(out, cache.keys, cache.values),
+    )
+    distance = key[cached:, None] - key
+    visible = ((distance >= 0) | (not causal)) & (distance.abs() < (window or len(key)))
+    exact = visible.double() @ values.double() / visible.sum(1, keepdim=True)
+    assert_accurate(out, exact.to(dtype), exact)
+
+
+@phases
+@pytest.mark.parametrize("fused", ["by-kind", "by-head"])
+def test_fused_projections(backend, dtype, phase, fused):
+    check_attention(Rig(backend, dtype), *phase, fused=fused, kv_heads=2, head_dim=16, rotary=1)
+
+
+@precisions
+@pytest.mark.parametrize("layout", VIEWS)
+@pytest.mark.parametrize("phase", [([1], [20]), ([9], None), ([9], [20])], ids=PHASES)
+def test_any_operand_may_be_a_view(backend, dtype, phase, layout):
+    for only in [None] if layout == "strided" else [None, *OPERANDS]:
+        check_attention(Rig(backend, dtype, layout, only), *phase, **EVERYTHING)
+    for only in [None] if layout == "strided" else "qkv":
+        check_attention(Rig(backend, dtype, layout, only), *phase)
+
+
+@precisions
+@pytest.mark.parametrize("only", ["keys", "values"])
+def test_unaligned_cache(backend, dtype, only):
+    for rows in ([1], [9]):
+        check_attention(Rig(backend, dtype, "offset", only), rows, [70])
+
+
+@caches
+@precisions
+def test_idle_slots_and_spare_tokens_are_left_alone(backend, dtype, cache):
+    for rows in ([0, 1, 0, 1, 0], [0, 19, 0, 1, 0]):
+        options = {"cache": cache, "rotary": 1, "spare_tokens": 3}
+        check_attention(Rig(backend, dtype), rows, [0, 40, 0, 9, 0], **options)
+
+
+@precisions
+def test_idle_slots_without_a_cache(backend, dtype):
+    check_attention(Rig(backend, dtype), [0, 5, 0, 18], rotary=1, spare_tokens=40)
+    check_attention(Rig(backend, dtype), [0, 0], max_rows=1, spare_tokens=2)
+
+
+@precisions
+@pytest.mark.parametrize("max_rows", [9, 130, 300])
+def test_max_rows_is_only_a_bound(backend, dtype, max_rows):
+    check_attention(Rig(backend, dtype), [1, 1], [30, 0], max_rows=max_rows, rotary=1)
+    check_attention(Rig(backend, dtype), [8, 3], max_rows=max_rows)
+
+
+@pytest.mark.parametrize("case", range(30))
+def test_random_shapes(backend, case):
+    draw = random.Random(case)
+    dtype = draw.choice([torch.float32, torch.float16, torch.bfloat16])
+    longest = draw.choice([1, 1, 12, 80])
+    rows = [draw.randint(1, longest) for _ in range(draw.randint(1, 3))]
+    check_attention(
+        Rig(backend, dtype, draw.choice(["dense", *LAYOUTS]), recorded=draw.random() < 0.5),
+        rows,
+        [draw.randint(0, 150) for _ in rows] if draw.random() < 0.7 else None,
+        kv_heads=draw.randint(1, 2),
+        group=draw.randint(1, 5 if longest < 80 else 2),
+        head_dim=draw.randint(2, 10) * draw.choice([3, 8, 8]),
+        cache=draw.choice(CACHES),
+        causal=draw.random() < 0.7,
+        rotary=draw.choice([None, 0.5, 1]),
+        interleaved=draw.random() < 0.5,
+        window=draw.choice([None, draw.randint(1, 100)]),
+        alibi=draw.random() < 0.3,
+        soft_cap=draw.choice([None, None, 10.0]),
+        qk_norm=draw.choice([None, None, *NORM_KINDS]),
+        fused=draw.choice([None, "by-kind", "by-head"]),
+    )
