@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(fastinf LANGUAGES CXX)
 
 option(FASTINF_CUDA "Build the CUDA kernels" ON)
+option(FASTINF_EMULATOR "Build the test-only host build of the CUDA kernels" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -25,3 +26,7 @@ add_subdirectory(csrc/cuda)
 target_link_libraries(_C PRIVATE fastinf_cpu fastinf_cuda)
 
 install(TARGETS _C DESTINATION fastinf)
+
+if(FASTINF_EMULATOR)
+  add_subdirectory(tests/emulator)
+endif()

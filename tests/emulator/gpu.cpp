@@ -1,0 +1,107 @@
+#include "emulator/gpu.h"
+
+#include <algorithm>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+#include "emulator/block.h"
+
+namespace fastinf::emulator {
+namespace {
+
+using std::to_string;
+
+// The most that one block can opt in to, from the CUDA programming guide.
+int max_shared_bytes(int arch) {
+  if (arch == 75) return 64 * 1024;
+  if (arch == 80) return 163 * 1024;
+  if (arch == 86 || arch == 89 || arch == 120) return 99 * 1024;
+  if (arch == 90 || arch == 100) return 227 * 1024;
+  throw std::invalid_argument("arch is " + to_string(arch) +
+                              ", expected 75, 80, 86, 89, 90, 100 or 120");
+}
+
+void check_shape(const Kernel& kernel) {
+  const auto& [grid, threads, shared_bytes] = kernel.shape;
+  const cuda::DeviceProperties& device = kernel.context.device;
+  const std::string name = kernel.name;
+  if (grid.x > INT32_MAX || grid.y > UINT16_MAX || grid.z > UINT16_MAX) {
+    throw std::length_error(name + ": the input needs more blocks than a grid holds");
+  }
+  if (std::min({grid.x, grid.y, grid.z}) < 1) throw KernelError(name + ": the grid is empty");
+  if (threads < kLanes || threads > 1024 || threads % kLanes) {
+    throw KernelError(name + ": a block has " + to_string(threads) +
+                      " threads, expected a multiple of 32 up to 1024");
+  }
+  if (shared_bytes < 0 || shared_bytes > device.max_shared_bytes) {
+    throw KernelError(name + ": a block has " + to_string(shared_bytes) +
+                      " bytes of shared memory, and sm_" + to_string(device.arch) + " allows " +
+                      to_string(device.max_shared_bytes));
+  }
+}
+
+}  // namespace
+
+void launch(const Kernel& kernel) {
+  static_cast<const Gpu*>(kernel.context.stream)->execute(kernel);
+}
+
+Gpu::Gpu(int arch, int sm_count, uint64_t seed)
+    : KernelBackend({arch, sm_count, max_shared_bytes(arch)}), seed_(seed) {
+  if (sm_count < 1) throw std::invalid_argument("sm_count must be at least 1");
+}
+
+std::string Gpu::name() const { return "emulator-sm" + to_string(properties_.arch); }
+
+void Gpu::run(const Op& op, const Launch& launch) const {
+  Launch here = launch;
+  here.stream = context().stream;
+  KernelBackend::run(op, here);
+}
+
+cuda::Context Gpu::context() const { return {{.stream = const_cast<Gpu*>(this)}, properties_}; }
+
+void Gpu::execute(const Kernel& kernel) const {
+  check_shape(kernel);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Trace> trace = trace_;
+  lock.unlock();
+  std::optional<Counters> counters;
+  if (trace) counters.emplace(kernel, trace->watched);
+
+  const cuda::Grid& grid = kernel.shape.grid;
+  Random random(seed_);
+  std::vector<int64_t> order(grid.x * grid.y * grid.z);
+  std::iota(order.begin(), order.end(), 0);
+  random.shuffle(std::span(order));
+  Block block(kernel, random, counters ? &*counters : nullptr);
+  for (const int64_t i : order) {
+    block.run({static_cast<unsigned>(i % grid.x), static_cast<unsigned>(i / grid.x % grid.y),
+               static_cast<unsigned>(i / grid.x / grid.y)});
+  }
+
+  lock.lock();
+  if (trace) trace->launches.push_back(counters->record());
+}
+
+void Gpu::start_trace(std::vector<AddressRange> watched) {
+  std::vector<AddressRange> sorted = watched;
+  std::ranges::sort(sorted);
+  const auto overlap = [](AddressRange a, AddressRange b) { return a.second > b.first; };
+  if (std::ranges::adjacent_find(sorted, overlap) != sorted.end()) {
+    throw std::invalid_argument("the watched ranges overlap");
+  }
+  const std::lock_guard lock(mutex_);
+  if (trace_) throw std::logic_error("a trace is already running");
+  trace_ = std::make_shared<Trace>();
+  trace_->watched = std::move(watched);
+}
+
+std::vector<LaunchRecord> Gpu::stop_trace() {
+  const std::lock_guard lock(mutex_);
+  if (!trace_) throw std::logic_error("no trace is running");
+  return std::move(std::exchange(trace_, nullptr)->launches);
+}
+
+}  // namespace fastinf::emulator
