@@ -3,6 +3,12 @@ project(fastinf LANGUAGES CXX)
 
 option(FASTINF_CUDA "Build the CUDA kernels" ON)
 option(FASTINF_EMULATOR "Build the test-only host build of the CUDA kernels" OFF)
+option(FASTINF_FORBID_SPILLS "Fail where a CUDA kernel spills registers or uses local memory" OFF)
+option(FASTINF_LINEINFO "Keep source lines in the CUDA kernels, for profilers and sanitizers" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -14,6 +20,10 @@ include_directories(csrc)
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
+if(FASTINF_CUDA)
+  include(cmake/CudaCompiler.cmake)
+  include(cmake/CudaArchitectures.cmake)
+endif()
 
 pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/module.cpp
@@ -24,6 +34,8 @@ pybind11_add_module(_C NO_EXTRAS
 add_subdirectory(csrc/cpu)
 add_subdirectory(csrc/cuda)
 target_link_libraries(_C PRIVATE fastinf_cpu fastinf_cuda)
+# Our CUDA runtime's symbols must not meet those of the one that torch has loaded.
+target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 
 install(TARGETS _C DESTINATION fastinf)
 

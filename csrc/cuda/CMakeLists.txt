@@ -1,1 +1,22 @@
-add_library(fastinf_cuda STATIC absent.cpp)
+if(NOT FASTINF_CUDA)
+  add_library(fastinf_cuda STATIC absent.cpp)
+  return()
+endif()
+
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu)
+add_library(fastinf_cuda STATIC ${kernels} backend.cpp dispatch.cpp runtime.cpp)
+
+set_source_files_properties(runtime.cpp PROPERTIES
+  COMPILE_DEFINITIONS "FASTINF_CUDA_ARCHITECTURES=\"${cuda_code_names}\"")
+target_include_directories(fastinf_cuda SYSTEM PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
+
+set(nvcc_options --expt-relaxed-constexpr -Xfatbin=-compress-all)
+if(FASTINF_LINEINFO)
+  list(APPEND nvcc_options -lineinfo)
+endif()
+if(FASTINF_FORBID_SPILLS)
+  list(APPEND nvcc_options
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+endif()
+target_compile_options(fastinf_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
