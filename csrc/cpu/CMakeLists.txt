@@ -1,0 +1,29 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(fastinf_cpu STATIC backend.cpp threads.cpp)
+target_link_libraries(fastinf_cpu PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+# Compiles kernels/ into the namespace fastinf::cpu::<isa>; the other arguments are its flags.
+function(add_cpu_kernels isa)
+  add_library(fastinf_cpu_${isa} OBJECT
+    kernels/attention.cpp
+    kernels/attention_decode.cpp
+    kernels/attention_prefill.cpp
+    kernels/epilogue.cpp
+    kernels/gemm.cpp
+    kernels/gemv.cpp
+    kernels/norm.cpp
+    kernels/table.cpp
+    kernels/tokens.cpp)
+  target_compile_definitions(fastinf_cpu_${isa} PRIVATE FASTINF_ISA=${isa})
+  # Where a value is rounded is part of an op, so only an explicit `fma` may fuse.
+  target_compile_options(fastinf_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fno-math-errno ${ARGN})
+  target_sources(fastinf_cpu PRIVATE $<TARGET_OBJECTS:fastinf_cpu_${isa}>)
+endfunction()
+
+add_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+                  -mtune=skylake-avx512 -mprefer-vector-width=512)
+endif()

@@ -1,0 +1,99 @@
+// Built without instruction-set flags: it runs before the processor is known.
+#include "cpu/backend.h"
+
+#include <stdexcept>
+
+#include "cpu/kernel_table.h"
+
+namespace fastinf::cpu {
+namespace {
+
+// Up to here a product is mostly a read of its weights, which no BLAS does faster.
+constexpr int64_t kMaxStreamingTokens = 64;
+
+struct InstructionSet {
+  const char* name;
+  const KernelTable& kernels;
+  bool multiplies_bfloat16;  // in hardware, which torch uses and our widening kernels do not
+};
+
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> found;
+#if defined(__x86_64__)
+  // These also ask whether the operating system saves the registers.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("f16c")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+      found.push_back({"avx512", avx512::kKernels, __builtin_cpu_supports("avx512bf16") != 0});
+    }
+    found.push_back({"avx2", avx2::kKernels, false});
+  }
+#endif
+  found.push_back({"baseline", baseline::kKernels, false});
+  return found;
+}
+
+struct Runner {
+  void operator()(const NormArgs& args) const { kernels.norm(args); }
+  void operator()(const LinearArgs& args) const { kernels.linear(args, launch); }
+  void operator()(const EpilogueArgs& args) const { kernels.epilogue(args); }
+  void operator()(const AttentionArgs& args) const { kernels.attention(args, launch); }
+  void operator()(const RotaryTableArgs& args) const { kernels.rotary_table(args); }
+  void operator()(const EmbedArgs& args) const { kernels.embed(args); }
+  void operator()(const AdvanceArgs& args) const { kernels.advance(args); }
+
+  const KernelTable& kernels;
+  const Launch& launch;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const InstructionSet& isa) : isa_(isa) {}
+
+  std::string name() const override { return std::string("cpu-") + isa_.name; }
+  Device device() const override { return {Device::Kind::kCpu, 0}; }
+
+  ScratchSize scratch_size(const Op& op) const override {
+    if (const auto* args = std::get_if<LinearArgs>(&op)) return isa_.kernels.linear_scratch(*args);
+    if (const auto* args = std::get_if<AttentionArgs>(&op)) {
+      return isa_.kernels.attention_scratch(*args);
+    }
+    return {};
+  }
+
+  void run(const Op& op, const Launch& launch) const override {
+    std::visit(Runner{isa_.kernels, launch}, op);
+  }
+
+  bool prefers_blas(DType dtype, int64_t tokens, int64_t, int64_t) const override {
+    return dtype == DType::kBFloat16 && isa_.multiplies_bfloat16 && tokens > kMaxStreamingTokens;
+  }
+
+  int64_t max_recorded_tokens(DType) const override { return kMaxStreamingTokens; }
+
+ private:
+  InstructionSet isa_;
+};
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const InstructionSet& isa : detect()) names.emplace_back(isa.name);
+  return names;
+}
+
+std::shared_ptr<Backend> make_backend(const std::string& instruction_set) {
+  std::string names;
+  for (const InstructionSet& isa : detect()) {
+    if (instruction_set == isa.name) return std::make_shared<CpuBackend>(isa);
+    names.append(names.empty() ? "" : ", ").append(isa.name);
+  }
+  throw std::invalid_argument(
+      "the CPU instruction set \"" + instruction_set +
+      "\" is not available on this machine: set FASTINF_CPU_ISA to one of " + names +
+      ", or unset it");
+}
+
+}  // namespace fastinf::cpu

@@ -1,0 +1,31 @@
+// The boundary between the code that runs on any processor and the kernels of one instruction set.
+#pragma once
+
+#include "ops/backend.h"
+
+namespace fastinf::cpu {
+
+struct KernelTable {
+  void (*norm)(const NormArgs&);
+  void (*epilogue)(const EpilogueArgs&);
+  void (*rotary_table)(const RotaryTableArgs&);
+  void (*embed)(const EmbedArgs&);
+  void (*advance)(const AdvanceArgs&);
+
+  void (*linear)(const LinearArgs&, const Launch&);
+  ScratchSize (*linear_scratch)(const LinearArgs&);
+  void (*attention)(const AttentionArgs&, const Launch&);
+  ScratchSize (*attention_scratch)(const AttentionArgs&);
+};
+
+namespace baseline {
+extern const KernelTable kKernels;
+}
+namespace avx2 {
+extern const KernelTable kKernels;
+}
+namespace avx512 {
+extern const KernelTable kKernels;
+}
+
+}  // namespace fastinf::cpu

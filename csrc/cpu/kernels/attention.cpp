@@ -1,0 +1,259 @@
+// Attention over packed sequences, in two parallel loops.
+//
+// The first prepares the new keys and puts them and the values where the second finds them: in the
+// cache, or without one in scratch or in place. In the second, the heads that share a KV head count
+// as queries of one sequence, and a task is a block of those queries with one split of their keys.
+// The last split of a block to finish merges them all. Splits follow from the sizes alone, so the
+// result does not depend on the number of threads.
+#include "cpu/kernels/attention.h"
+
+#include "cpu/kernels/norm.h"
+#include "cpu/threads.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+constexpr int kWantedTasks = 256, kMaxSplits = 64, kMinSplitKeys = 128;
+constexpr int kDensePageShift = 30;
+
+// A head of `head_dim` floats, normalised, rotated and rounded, padded with zeros.
+template <typename T>
+void prepare_head(float* head, const T* source, const AttentionArgs& args, const Norm& norm,
+                  int64_t token) {
+  normalise_row(head, source, norm, args.head_dim);
+  if (!args.rotary.table) return;
+  const int pairs = args.rotary.pairs;
+  const float* cosines = args.rotary.table + token * 2 * pairs;
+  const auto rotate = [&](float* first, float* second) {
+    for_lanes(pairs, [&](int64_t p, int lanes) {
+      const Vec a = load(first + p, lanes), b = load(second + p, lanes);
+      const Vec cos = load(cosines + p, lanes), sin = load(cosines + pairs + p, lanes);
+      store(first + p, round<T>(a * cos - b * sin), lanes);
+      store(second + p, round<T>(b * cos + a * sin), lanes);
+    });
+  };
+  if (!args.rotary.interleaved) return rotate(head, head + pairs);
+  float even[kMaxHeadDim / 2], odd[kMaxHeadDim / 2];
+  for (int p = 0; p < pairs; ++p) even[p] = head[2 * p], odd[p] = head[2 * p + 1];
+  rotate(even, odd);
+  for (int p = 0; p < pairs; ++p) head[2 * p] = even[p], head[2 * p + 1] = odd[p];
+}
+
+// The sizes that follow from the arguments alone. Scratch is the partial results, then the keys.
+struct Plan {
+  Plan(const AttentionArgs& args, int64_t element_bytes) {
+    const int64_t queries = int64_t{min(args.max_rows, args.tokens)} * args.group;
+    blocks_per_head = ceil_div(queries, kBlockQueries);
+    blocks = blocks_per_head * args.kv_heads * args.sequence_count;
+    // Many queries are enough work to share out, and their partial results would be large.
+    splits = blocks_per_head > 2 ? 1 : min<int64_t>(kMaxSplits, ceil_div(kWantedTasks, blocks));
+    partial_stride = round_up(args.head_dim, 16) + 16;
+    split_stride = min<int64_t>(queries, kBlockQueries) * partial_stride;
+    partial_bytes = splits > 1 ? blocks * splits * split_stride * sizeof(float) : 0;
+    stages_keys = !args.cache && (args.rotary.table || args.k_norm.kind != NormKind::kNone);
+    key_bytes = stages_keys ? element_bytes * args.tokens * args.kv_heads * args.head_dim : 0;
+  }
+
+  int64_t blocks_per_head, blocks;
+  int splits;
+  int64_t partial_stride, split_stride;  // a query's partial result is its sums, maximum and total
+  bool stages_keys;
+  int64_t partial_bytes, key_bytes;
+};
+
+template <typename T>
+class Attention {
+ public:
+  Attention(const AttentionArgs& args, const Launch& launch)
+      : args_(args), launch_(launch), plan_(args, sizeof(T)) {}
+
+  void run() const {
+    int64_t rows = 0, scores = 0;
+    int max_rows = 0, max_length = 0;
+    for (int s = 0; s < args_.sequence_count; ++s) {
+      const Sequence& sequence = args_.sequences[s];
+      if (sequence.rows <= 0) continue;
+      rows += sequence.rows;
+      scores += int64_t{sequence.rows} * (sequence.cached + sequence.rows);
+      max_rows = max(max_rows, sequence.rows);
+      max_length = max(max_length, sequence.cached + sequence.rows);
+    }
+    const int64_t width = int64_t{args_.kv_heads} * args_.head_dim;
+
+    if (args_.cache || plan_.stages_keys) {
+      constexpr int kRows = 16;
+      const int64_t pieces = ceil_div(max_rows, kRows);
+      parallel_for(args_.sequence_count * pieces, 4 * rows * width, [&](int64_t task) {
+        const int s = task / pieces, first = task % pieces * kRows;
+        append(s, first, min(first + kRows, args_.sequences[s].rows));
+      });
+    }
+    const int splits = splits_for(max_length);
+    parallel_for(plan_.blocks * splits, 2 * scores * args_.group * width,
+                 [&](int64_t task) { attend(task / splits, task % splits); });
+  }
+
+ private:
+  // Query number q of a sequence is head q % group of the group, at row q / group.
+  struct Place {
+    const Sequence& sequence;
+    int kv_head;
+    int64_t first_query;
+  };
+
+  int splits_for(int keys) const { return max(1, min(plan_.splits, keys / kMinSplitKeys)); }
+
+  static T* head_of(const Heads& heads, int64_t token, int kv_head) {
+    return static_cast<T*>(const_cast<void*>(heads.data)) + token * heads.token_stride +
+           kv_head * heads.kv_head_stride;
+  }
+
+  Slots<T> cached(void* base, int s, int kv_head) const {
+    const KvLayer& cache = *args_.cache;
+    T* first = static_cast<T*>(base) + kv_head * cache.head_stride +
+               args_.sequences[s].page_offset * cache.slot_stride;
+    return {args_.pages ? first : first + s * cache.page_stride, cache.page_stride,
+            cache.slot_stride, args_.pages ? args_.pages + s * args_.pages_stride : nullptr,
+            static_cast<int>(cache.page_shift)};
+  }
+
+  Slots<T> packed(const Heads& heads, int s, int kv_head) const {
+    return {head_of(heads, args_.sequences[s].first_row, kv_head), 0, heads.token_stride, nullptr,
+            kDensePageShift};
+  }
+
+  Slots<T> keys(int s, int kv_head) const {
+    if (args_.cache) return cached(args_.cache->keys, s, kv_head);
+    if (!plan_.stages_keys) return packed(args_.k, s, kv_head);
+    const Heads staged{static_cast<char*>(launch_.scratch) + plan_.partial_bytes, args_.head_dim,
+                       int64_t{args_.tokens} * args_.head_dim, 0};
+    return packed(staged, s, kv_head);
+  }
+
+  Slots<T> values(int s, int kv_head) const {
+    return args_.cache ? cached(args_.cache->values, s, kv_head) : packed(args_.v, s, kv_head);
+  }
+
+  void append(int s, int first_row, int last_row) const {
+    const Sequence& sequence = args_.sequences[s];
+    alignas(kCacheLine) float head[kMaxHeadDim];
+    for (int row = first_row; row < last_row; ++row) {
+      const int token = sequence.first_row + row, index = sequence.cached + row;
+      for (int kv_head = 0; kv_head < args_.kv_heads; ++kv_head) {
+        prepare_head(head, head_of(args_.k, token, kv_head), args_, args_.k_norm, token);
+        T* key = keys(s, kv_head)[index];
+        for_lanes(args_.head_dim,
+                  [&](int64_t i, int lanes) { store(key + i, load(head + i), lanes); });
+        if (!args_.cache) continue;
+        __builtin_memmove(values(s, kv_head)[index], head_of(args_.v, token, kv_head),
+                          args_.head_dim * sizeof(T));
+      }
+    }
+  }
+
+  void attend(int64_t block_index, int split) const {
+    const int64_t head_index = block_index / plan_.blocks_per_head;
+    const int s = head_index / args_.kv_heads, kv_head = head_index % args_.kv_heads;
+    // Later queries see more keys, and the longest tasks should start first.
+    const int64_t first =
+        (plan_.blocks_per_head - 1 - block_index % plan_.blocks_per_head) * kBlockQueries;
+    const Sequence& sequence = args_.sequences[s];
+    const int64_t end = min(first + kBlockQueries, int64_t{sequence.rows} * args_.group);
+    if (first >= end) return;
+
+    const KeyRange all =
+        visible_keys(args_, sequence.cached + first / args_.group,
+                     sequence.cached + (end - 1) / args_.group, sequence.cached + sequence.rows);
+    const int64_t count = all.end - all.begin;
+    const int splits = splits_for(count);
+    if (split >= splits) return;
+    const KeyRange range{static_cast<int>(all.begin + count * split / splits),
+                         static_cast<int>(all.begin + count * (split + 1) / splits)};
+
+    const Place place{sequence, kv_head, first};
+    QueryBlock block;
+    block.queries = end - first;
+    read_queries(block, place);
+    (block.queries <= kMaxDecodeQueries
+         ? attend_decode<T>
+         : attend_prefill<T>)(args_, block, keys(s, kv_head), values(s, kv_head), range);
+    if (splits == 1 || merge(block, block_index, split, splits)) write_output(block, place);
+  }
+
+  void read_queries(QueryBlock& block, const Place& place) const {
+    int row = place.first_query / args_.group, member = place.first_query % args_.group;
+    for (int q = 0; q < block.queries; ++q) {
+      const int token = place.sequence.first_row + row;
+      const T* query = head_of(args_.q, token, place.kv_head) + member * args_.q.group_stride;
+      prepare_head(block.heads[q], query, args_, args_.q_norm, token);
+      block.index[q] = place.sequence.cached + row;
+      block.slope[q] = args_.slopes ? args_.slopes[place.kv_head * args_.group + member] : 0;
+      if (++member == args_.group) member = 0, ++row;
+    }
+  }
+
+  void write_output(const QueryBlock& block, const Place& place) const {
+    int row = place.first_query / args_.group, member = place.first_query % args_.group;
+    for (int q = 0; q < block.queries; ++q) {
+      T* out = row_of<T>(args_.out, place.sequence.first_row + row) +
+               (int64_t{place.kv_head} * args_.group + member) * args_.head_dim;
+      const float total = block.total[q];
+      for_lanes(args_.head_dim, [&](int64_t i, int lanes) {
+        store(out + i, load(block.heads[q] + i) / total, lanes);
+      });
+      if (++member == args_.group) member = 0, ++row;
+    }
+  }
+
+  // Hands in one split's result. For the last one, puts the whole in `block` and returns true.
+  bool merge(QueryBlock& block, int64_t block_index, int split, int splits) const {
+    const int width = round_up(args_.head_dim, kLanes);
+    const auto partial = [&](int part, int q) {
+      return static_cast<float*>(launch_.scratch) +
+             (block_index * plan_.splits + part) * plan_.split_stride + q * plan_.partial_stride;
+    };
+    for (int q = 0; q < block.queries; ++q) {
+      float* mine = partial(split, q);
+      __builtin_memcpy(mine, block.heads[q], width * sizeof(float));
+      mine[width] = block.maximum[q];
+      mine[width + 1] = block.total[q];
+    }
+    int32_t& finished = launch_.counters[block_index];
+    if (__atomic_add_fetch(&finished, 1, __ATOMIC_ACQ_REL) < splits) return false;
+    finished = 0;
+
+    for (int q = 0; q < block.queries; ++q) {
+      float maximum = kNoScore;
+      for (int part = 0; part < splits; ++part) maximum = max(maximum, partial(part, q)[width]);
+      float* sums = block.heads[q];
+      __builtin_memset(sums, 0, width * sizeof(float));
+      block.total[q] = 0;
+      for (int part = 0; part < splits; ++part) {
+        const float* theirs = partial(part, q);
+        const float weight = exp_negative(theirs[width] - maximum);
+        block.total[q] += weight * theirs[width + 1];
+        for (int i = 0; i < width; i += kLanes) {
+          store(sums + i, fma(splat(weight), load(theirs + i), load(sums + i)));
+        }
+      }
+    }
+    return true;
+  }
+
+  const AttentionArgs& args_;
+  const Launch& launch_;
+  const Plan plan_;
+};
+
+}  // namespace
+
+ScratchSize attention_scratch(const AttentionArgs& args) {
+  const Plan plan(args, with_dtype(args.dtype, []<typename T>() { return sizeof(T); }));
+  return {plan.partial_bytes + plan.key_bytes, plan.splits > 1 ? plan.blocks : 0};
+}
+
+void attention(const AttentionArgs& args, const Launch& launch) {
+  with_dtype(args.dtype, [&]<typename T>() { Attention<T>(args, launch).run(); });
+}
+
+}  // namespace fastinf::cpu::FASTINF_ISA

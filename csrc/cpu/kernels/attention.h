@@ -1,0 +1,100 @@
+// What the attention op and its two kernels share.
+#pragma once
+
+#include "cpu/kernels/functions.h"
+#include "cpu/kernels/storage.h"
+#include "ops/backend.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+
+inline constexpr int kBlockQueries = 64;
+
+// More queries than this fill enough of a panel for the prefill kernel to win.
+inline constexpr int kMaxDecodeQueries = kLanes;
+
+// Holds any head. An odd number of cache lines spreads rows over all sets of the cache.
+inline constexpr int kHeadStride = kMaxHeadDim + 16;
+
+// The running maximum before any key. Being finite, it needs no care when subtracted.
+inline constexpr float kNoScore = -__FLT_MAX__;
+
+// The keys, or the values, of one head of one sequence.
+template <typename T>
+struct Slots {
+  T* operator[](int token) const {
+    const int64_t page = pages ? pages[token >> page_shift] : 0;
+    return first + page * page_stride + (token & ((1 << page_shift) - 1)) * slot_stride;
+  }
+
+  T* first;
+  int64_t page_stride, slot_stride;
+  const int32_t* pages;
+  int page_shift;
+};
+
+struct KeyRange {
+  int begin, end;
+};
+
+// The keys that any query from index `first` to `last` sees in a sequence of `length` tokens.
+inline KeyRange visible_keys(const AttentionArgs& args, int first, int last, int length) {
+  const int64_t window = args.window ? args.window : length;
+  return {static_cast<int>(max<int64_t>(0, first - window + 1)),
+          static_cast<int>(min<int64_t>(length, last + (args.causal ? 1 : window)))};
+}
+
+// Queries that share a KV head, in order of their tokens. A kernel turns each row of `heads` from a
+// query into its sum of values weighted by exp(score - maximum), and gives that maximum and the
+// total of the weights.
+struct alignas(kCacheLine) QueryBlock {
+  float heads[kBlockQueries][kHeadStride];  // padded with zeros to whole vectors
+  int32_t index[kBlockQueries];             // in the sequence
+  float slope[kBlockQueries];
+  float maximum[kBlockQueries], total[kBlockQueries];
+  int queries;
+};
+
+template <typename T>
+void attend_decode(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
+                   KeyRange range);
+template <typename T>
+void attend_prefill(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
+                    KeyRange range);
+
+// From dot products to scores. A distance is the query's index less the key's.
+class Scoring {
+ public:
+  explicit Scoring(const AttentionArgs& args)
+      : scale_(args.soft_cap ? args.scale / args.soft_cap : args.scale),
+        soft_cap_(args.soft_cap),
+        sloped_(args.slopes),
+        farthest_(args.window ? args.window - 1 : INT32_MAX),
+        nearest_(args.causal ? 0 : -farthest_) {}
+
+  FASTINF_INLINE Vec score(Vec dot, Ints distance, Vec slope) const {
+    Vec score = dot * scale_;
+    if (soft_cap_) score = soft_cap_ * tanh(score);
+    return sloped_ ? score - slope * abs(to_float(distance)) : score;
+  }
+
+  FASTINF_INLINE Vec mask(Vec score, Ints distance) const {
+    return (distance < nearest_) | (distance > farthest_) ? splat(-kInfinity) : score;
+  }
+
+  bool masks_any(int least, int greatest) const { return least < nearest_ || greatest > farthest_; }
+
+ private:
+  float scale_, soft_cap_;
+  bool sloped_;
+  int32_t farthest_, nearest_;
+};
+
+template <typename T>
+FASTINF_INLINE void prefetch_head(const T* head, int head_dim) {
+  for (int i = 0; i < head_dim; i += kCacheLine / sizeof(T)) prefetch(head + i);
+}
+
+ScratchSize attention_scratch(const AttentionArgs& args);
+void attention(const AttentionArgs& args, const Launch& launch);
+
+}  // namespace fastinf::cpu::FASTINF_ISA

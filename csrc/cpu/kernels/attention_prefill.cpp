@@ -1,0 +1,172 @@
+// Flash attention for a block of queries, on the GEMM's register tile.
+//
+// Queries lie across the lanes, so scores are [keys, queries] and sums are [head_dim, queries]. The
+// online softmax then needs no sum across lanes, and keys and values need no transposing: a tile of
+// each is only widened, once for all of the block's panels.
+#include "cpu/kernels/attention.h"
+#include "cpu/kernels/panel.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+constexpr int kTileKeys = 96, kPanels = kBlockQueries / kPanelTokens;
+
+// Register tiles come in one, two and three thirds of their full height.
+constexpr int kThird = kPanelRows / 3;
+
+using Tile = float[kTileKeys][kHeadStride];
+
+struct Panel {
+  PanelRow queries[kMaxHeadDim], sums[kMaxHeadDim];
+  PanelRow weights[kTileKeys];
+  PanelRow maximum, total, decay, slope;
+  Ints index[2];
+  int first_index, last_index;
+  KeyRange visible;
+};
+
+// Calls `body.operator()<rows>(first)` to cover `size` rows, rounded up to a third of a tile.
+template <typename Body>
+FASTINF_INLINE void for_register_tiles(int size, const Body& body) {
+  for (int first = 0; first < size; first += kPanelRows) {
+    with_count<3>(ceil_div(size - first, kThird),
+                  [&]<int kThirds>() { body.template operator()<kThirds * kThird>(first); });
+  }
+}
+
+void multiply_keys(Panel& panel, const Tile& keys, int count, int head_dim) {
+  for_register_tiles(count, [&]<int kRows>(int first) {
+    PanelRow dots[kRows] = {};
+#pragma GCC unroll 2
+    for (int i = 0; i < head_dim; ++i) {
+      multiply_step(dots, keys[first] + i, kHeadStride, panel.queries[i]);
+    }
+    FASTINF_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      panel.weights[first + r][0] = dots[r][0];
+      panel.weights[first + r][1] = dots[r][1];
+    }
+  });
+}
+
+// Turns dot products into weights, and sets the factor for the earlier sums.
+void weigh(Panel& panel, const Scoring scoring, int first_key, int count) {
+  const bool on_edge =
+      scoring.masks_any(panel.first_index - (first_key + count - 1), panel.last_index - first_key);
+  for (int half = 0; half < 2; ++half) {
+    const Vec slope = panel.slope[half];
+    Vec maximum = panel.maximum[half];
+    Ints distance = panel.index[half] - first_key;
+    for (int j = 0; j < count; ++j, distance -= 1) {
+      Vec score = scoring.score(panel.weights[j][half], distance, slope);
+      if (on_edge) score = scoring.mask(score, distance);
+      panel.weights[j][half] = score;
+      maximum = max(score, maximum);
+    }
+    Vec total{};
+    for (int j = 0; j < count; ++j) {
+      total += panel.weights[j][half] = exp_negative(panel.weights[j][half] - maximum);
+    }
+    panel.decay[half] = exp_negative(panel.maximum[half] - maximum);
+    panel.total[half] = fma(panel.total[half], panel.decay[half], total);
+    panel.maximum[half] = maximum;
+  }
+}
+
+void multiply_values(Panel& panel, const Tile& values, int count, int head_dim) {
+  for_register_tiles(head_dim, [&]<int kRows>(int first) {
+    PanelRow sums[kRows] = {};
+#pragma GCC unroll 2
+    for (int j = 0; j < count; ++j) multiply_step(sums, values[j] + first, 1, panel.weights[j]);
+    FASTINF_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      PanelRow& total = panel.sums[first + r];
+      total[0] = fma(total[0], panel.decay[0], sums[r][0]);
+      total[1] = fma(total[1], panel.decay[1], sums[r][1]);
+    }
+  });
+}
+
+// Lanes beyond the last query get a query of zeros at the last index.
+void start_panel(Panel& panel, const AttentionArgs& args, QueryBlock& block, int first,
+                 int length) {
+  const int width = round_up(args.head_dim, kLanes);
+  for (int q = block.queries; q < first + kPanelTokens; ++q) {
+    __builtin_memset(block.heads[q], 0, width * sizeof(float));
+    block.index[q] = block.index[q - 1];
+    block.slope[q] = 0;
+  }
+  for (int half = 0; half < 2; ++half) {
+    const int q = first + half * kLanes;
+    to_panel(panel.queries, half, block.heads[q], kHeadStride, args.head_dim);
+    __builtin_memcpy(&panel.index[half], block.index + q, sizeof(Ints));
+    panel.slope[half] = load(block.slope + q);
+    panel.maximum[half] = splat(kNoScore);
+    panel.total[half] = Vec{};
+  }
+  __builtin_memset(panel.sums, 0, width * sizeof(PanelRow));
+  panel.first_index = block.index[first];
+  panel.last_index = block.index[first + kPanelTokens - 1];
+  panel.visible = visible_keys(args, panel.first_index, panel.last_index, length);
+}
+
+void finish_panel(const Panel& panel, QueryBlock& block, int first, int head_dim) {
+  for (int half = 0; half < 2; ++half) {
+    const int q = first + half * kLanes;
+    from_panel(block.heads[q], kHeadStride, panel.sums, half, head_dim);
+    store(block.maximum + q, panel.maximum[half]);
+    store(block.total + q, panel.total[half]);
+  }
+}
+
+// Fills whole thirds of a register tile, with the last key again if need be.
+template <typename T>
+void widen_tile(Tile& tile, const Slots<T> slots, int first, int count, int head_dim) {
+  constexpr int kAhead = 8;
+  for (int j = 0; j < round_up(count, kThird); ++j) {
+    if (j + kAhead < count) prefetch_head(slots[first + j + kAhead], head_dim);
+    widen_row(tile[j], slots[first + min(j, count - 1)], head_dim);
+  }
+}
+
+}  // namespace
+
+template <typename T>
+void attend_prefill(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
+                    KeyRange range) {
+  const Scoring scoring(args);
+  const int panel_count = ceil_div(block.queries, kPanelTokens);
+  Panel panels[kPanels];
+  for (int p = 0; p < panel_count; ++p) {
+    start_panel(panels[p], args, block, p * kPanelTokens, range.end);
+  }
+
+  alignas(kCacheLine) Tile tile;
+  for (int first = range.begin; first < range.end; first += kTileKeys) {
+    const int count = min(kTileKeys, range.end - first);
+    const auto for_panels = [&](const auto& body) {
+      for (int p = 0; p < panel_count; ++p) {
+        const KeyRange visible = panels[p].visible;
+        if (visible.end <= first || visible.begin >= first + count) continue;
+        body(panels[p], min(count, visible.end - first));
+      }
+    };
+    widen_tile(tile, keys, first, count, args.head_dim);
+    for_panels([&](Panel& panel, int seen) {
+      multiply_keys(panel, tile, seen, args.head_dim);
+      weigh(panel, scoring, first, seen);
+    });
+    widen_tile(tile, values, first, count, args.head_dim);
+    for_panels([&](Panel& panel, int seen) { multiply_values(panel, tile, seen, args.head_dim); });
+  }
+
+  for (int p = 0; p < panel_count; ++p) {
+    finish_panel(panels[p], block, p * kPanelTokens, args.head_dim);
+  }
+}
+
+template decltype(attend_prefill<float>) attend_prefill<float>;
+template decltype(attend_prefill<Float16>) attend_prefill<Float16>;
+template decltype(attend_prefill<BFloat16>) attend_prefill<BFloat16>;
+
+}  // namespace fastinf::cpu::FASTINF_ISA

@@ -1,0 +1,74 @@
+// Bias, activation, gate and residual: for our own fp32 products, and for those of torch's BLAS.
+#include "cpu/kernels/functions.h"
+#include "cpu/kernels/linear.h"
+#include "cpu/threads.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+FASTINF_INLINE Vec activate(Activation activation, Vec x) {
+  switch (activation) {
+    case Activation::kNone:
+      break;
+    case Activation::kRelu:
+      return max(Vec{}, x);
+    case Activation::kGelu:
+      return x * normal_cdf(x);
+    case Activation::kGeluTanh:  // (1 + tanh u) / 2 is sigmoid 2u
+      return x * sigmoid(x * polynomial(x * x, 0.0713548163f, 1.59576912f));
+    case Activation::kQuickGelu:
+      return x * sigmoid(1.702f * x);
+    case Activation::kSilu:
+      return x * sigmoid(x);
+  }
+  return x;
+}
+
+template <typename T>
+void finish_rows(Matrix output, int64_t features, const Epilogue epilogue,
+                 const Products products) {
+  const int64_t first = products.first_feature;
+  const T* bias = static_cast<const T*>(epilogue.bias);
+  for (int64_t row = 0; row < products.tokens; ++row) {
+    T* out = row_of<T>(output, products.first_token + row);
+    const T* residual = row_of<T>(epilogue.residual, products.first_token + row);
+    for_lanes(products.features, [&](int64_t i, int lanes) {
+      Vec y = load(products.values + row * products.stride + i);
+      if (bias) y += load(bias + first + i, lanes);
+      y = activate(epilogue.activation, y);
+      if (epilogue.gated) {
+        const Vec factor = load(products.multiplied + row * products.stride + i);
+        y *= bias ? factor + load(bias + features + first + i, lanes) : factor;
+      }
+      if (residual) y += load(residual + first + i, lanes);
+      store(out + first + i, y, lanes);
+    });
+  }
+}
+
+}  // namespace
+
+void finish(const LinearArgs& args, const Products& products) {
+  with_dtype(args.dtype, [&]<typename T>() {
+    finish_rows<T>(args.out, args.features, args.epilogue, products);
+  });
+}
+
+void epilogue(const EpilogueArgs& args) {
+  constexpr int64_t kPiece = 512;
+  with_dtype(args.dtype, [&]<typename T>() {
+    parallel_rows(args.tokens, args.features, [&](int64_t token) {
+      const T* row = row_of<T>(args.products, token);
+      alignas(kCacheLine) float values[kPiece], multiplied[kPiece];
+      for (int64_t first = 0; first < args.features; first += kPiece) {
+        const int64_t count = min(kPiece, args.features - first);
+        widen_row(values, row + first, count);
+        if (args.epilogue.gated) widen_row(multiplied, row + args.features + first, count);
+        finish_rows<T>(args.out, args.features, args.epilogue,
+                       {token, 1, first, count, values, multiplied, 0});
+      }
+    });
+  });
+}
+
+}  // namespace fastinf::cpu::FASTINF_ISA

@@ -1,0 +1,169 @@
+// The vector of fp32 lanes that every kernel is written in.
+//
+// This directory is compiled once per instruction set, each time into its own namespace. It calls
+// no inline function from outside that namespace, the standard library's included: the linker
+// keeps one copy of such a function, and might hand the AVX-512 one to a processor without it.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__SSE2__)
+#include <emmintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define FASTINF_INLINE [[gnu::always_inline]] inline
+// For loops over arrays that must live in registers.
+#define FASTINF_UNROLL _Pragma("GCC unroll 16")
+
+namespace fastinf::cpu::FASTINF_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+inline constexpr int kCacheLine = 64;
+inline constexpr float kInfinity = __builtin_inff();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// These take scalars or vectors, and give `b` where either is NaN.
+template <typename T>
+constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <typename T>
+constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+template <typename T>
+constexpr T ceil_div(T value, int64_t step) {
+  return static_cast<T>((value + step - 1) / step);
+}
+template <typename T>
+constexpr T round_up(T value, int64_t step) {
+  return static_cast<T>(ceil_div(value, step) * step);
+}
+
+template <typename To, typename From>
+FASTINF_INLINE To as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+using LaneSequence = std::make_integer_sequence<int, kLanes>;
+
+inline constexpr Ints kLaneIndex = []<int... I>(std::integer_sequence<int, I...>) {
+  return Ints{I...};
+}(LaneSequence{});
+
+FASTINF_INLINE Vec splat(float value) { return value - Vec{}; }
+FASTINF_INLINE Vec abs(Vec x) { return as<Vec>(as<Bits>(x) & 0x7fffffff); }
+FASTINF_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
+
+// a * b + c
+FASTINF_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+// Lane i of the result is lane `kPick(i)` of `a` followed by `b`.
+template <auto kPick, int... I>
+FASTINF_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, kPick(I)...);
+#else
+  constexpr Ints kOrder{kPick(I)...};
+  return __builtin_shuffle(a, b, kOrder);
+#endif
+}
+
+template <int kBit>
+struct Butterfly {
+  static constexpr int across(int i) { return i ^ kBit; }
+  static constexpr int low(int i) { return i & kBit ? kLanes + i - kBit : i; }
+  static constexpr int high(int i) { return i & kBit ? kLanes + i : i + kBit; }
+
+  // Swaps each lane with the one whose index differs in `kBit`.
+  FASTINF_INLINE static Vec flip(Vec x) { return shuffle<across>(x, x, LaneSequence{}); }
+
+  // Swaps the lanes of `a` whose index has `kBit` with the lanes of `b` whose index lacks it.
+  FASTINF_INLINE static void exchange(Vec& a, Vec& b) {
+    const Vec first = shuffle<low>(a, b, LaneSequence{});
+    b = shuffle<high>(a, b, LaneSequence{});
+    a = first;
+  }
+};
+
+template <int kBit = kLanes / 2>
+FASTINF_INLINE float reduce_sum(Vec x) {
+  x += Butterfly<kBit>::flip(x);
+  if constexpr (kBit > 1) return reduce_sum<kBit / 2>(x);
+  return x[0];
+}
+
+template <int kBit = kLanes / 2>
+FASTINF_INLINE float reduce_max(Vec x) {
+  x = max(x, Butterfly<kBit>::flip(x));
+  if constexpr (kBit > 1) return reduce_max<kBit / 2>(x);
+  return x[0];
+}
+
+// Lane i of the result is the sum of the lanes of `rows[i]`, for `kLanes` rows.
+template <int kBit = 1>
+FASTINF_INLINE Vec reduce_rows(const Vec* rows) {
+  if constexpr (kBit == kLanes) {
+    return *rows;
+  } else {
+    Vec a = reduce_rows<2 * kBit>(rows), b = reduce_rows<2 * kBit>(rows + kBit);
+    Butterfly<kBit>::exchange(a, b);
+    return a + b;
+  }
+}
+
+template <int kBit = kLanes / 2>
+FASTINF_INLINE void transpose(Vec (&rows)[kLanes]) {
+  FASTINF_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & kBit)) Butterfly<kBit>::exchange(rows[i], rows[i | kBit]);
+  }
+  if constexpr (kBit > 1) transpose<kBit / 2>(rows);
+}
+
+// Calls `body(i, lanes)` for each vector of a row. `lanes` is a constant in all but the last call.
+template <typename Body>
+[[gnu::flatten]] FASTINF_INLINE void for_lanes(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
+  if (i < size) body(i, static_cast<int>(size - i));
+}
+
+// Calls `body.operator()<count>()`, for a count from 1 to `kMax`.
+template <int kMax, typename Body>
+FASTINF_INLINE void with_count(int64_t count, const Body& body) {
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_count<kMax - 1>(count, body);
+  }
+  body.template operator()<kMax>();
+}
+
+}  // namespace fastinf::cpu::FASTINF_ISA
