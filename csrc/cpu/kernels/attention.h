@@ -36,9 +36,9 @@ struct KeyRange {
   int begin, end;
 };
 
-// The keys that any query from index `first` to `last` sees in a sequence of `length` tokens.
+// The keys that any query from index `first` to `last` sees, among the first `length`.
 inline KeyRange visible_keys(const AttentionArgs& args, int first, int last, int length) {
-  const int64_t window = args.window ? args.window : length;
+  const int64_t window = args.window ? args.window : INT32_MAX;
   return {static_cast<int>(max<int64_t>(0, first - window + 1)),
           static_cast<int>(min<int64_t>(length, last + (args.causal ? 1 : window)))};
 }
