@@ -100,6 +100,7 @@ def test_long_prefill(backend, half, head_dim):
 def test_long_prefill_continues_a_cache(backend, dtype, cache):
     rig = Rig(backend, dtype)
     check_attention(rig, [140, 2], [90, 130], cache=cache, group=1, head_dim=16, rotary=1)
+    check_attention(Rig(backend, dtype), [18], [1040], cache=cache, group=1, head_dim=16)
 
 
 @precisions

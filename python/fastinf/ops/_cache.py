@@ -44,6 +44,12 @@ def read_lengths(
     return rows, cached
 
 
+def token_indices(rows: list[int], cached: list[int]) -> Tensor:
+    """Each new token's index in its sequence, on the host."""
+    spans = zip(rows or [0], cached or [0], strict=True)
+    return torch.cat([torch.arange(old, old + new, device="cpu") for new, old in spans])
+
+
 def build_table(k: Tensor, rows: list[int], cached: list[int], cache: KvCache | None) -> KvTable:
     """The table for appending `k`, such that no kernel can step outside the cache."""
     starts = accumulate(rows, initial=0)

@@ -6,7 +6,7 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from fastinf.ops._cache import MAX_KEYS, Integers, KvCache, build_table, read_lengths
+from fastinf.ops._cache import MAX_KEYS, Integers, KvCache, build_table, read_lengths, token_indices
 from fastinf.ops._kernels import Kernels
 from fastinf.ops._operands import Activation, Norm
 from fastinf.ops._rotary import Rotary
@@ -200,8 +200,7 @@ def _rotary_table(
     _expect_dims("attention", "rotary.frequencies", rotary.frequencies, "pairs")
     positions = rotary.positions
     if positions is None:
-        spans = [torch.arange(old, old + new) for new, old in zip(rows, cached, strict=True)]
-        positions = torch.cat(spans or [torch.arange(0)]).to(device)
+        positions = token_indices(rows, cached).to(device)
     table = torch.empty(sum(rows), 2, len(rotary.frequencies), dtype=torch.float32, device=device)
     kernels.rotary_table(table, positions, rotary.frequencies, rotary.scale)
     return table

@@ -62,7 +62,8 @@ class Kernels:
             if residual is out:
                 out.addmm_(x, weight.T)
                 return
-        self._queue.epilogue(out, torch.mm(x, weight.T), bias, activation, gated, residual)
+        products = torch.mm(x, weight.T, out=x.new_empty(0))  # `out` keeps autocast away
+        self._queue.epilogue(out, products, bias, activation, gated, residual)
 
     def attention(
         self,

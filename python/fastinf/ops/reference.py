@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastinf.ops._cache import Integers, KvCache, read_lengths
+from fastinf.ops._cache import Integers, KvCache, read_lengths, token_indices
 from fastinf.ops._operands import Activation, Norm
 from fastinf.ops._rotary import Rotary
 
@@ -91,16 +91,14 @@ def attention(
     if q.numel() == 0:
         return torch.empty_like(q)
     scale = q.size(2) ** -0.5 if scale is None else scale
-    spans = [
-        torch.arange(old, old + new, device=q.device) for new, old in zip(rows, cached, strict=True)
-    ]
+    indices = token_indices(rows, cached).to(q.device)
     q, k = _normalise(q, q_norm), _normalise(k, k_norm)
     if rotary is not None:
-        positions = torch.cat(spans) if rotary.positions is None else rotary.positions
+        positions = indices if rotary.positions is None else rotary.positions
         q, k = _rotate(q, positions, rotary), _rotate(k, positions, rotary)
 
     results = []
-    sequences = zip(spans, q.split(rows), k.split(rows), v.split(rows), strict=True)
+    sequences = zip(*(tensor.split(rows) for tensor in (indices, q, k, v)), strict=True)
     for sequence, (span, queries, keys, values) in enumerate(sequences):
         if len(span) == 0:
             continue
