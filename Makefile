@@ -1,0 +1,90 @@
+# Every target sets up what it needs, and redoes only what has changed. docs/install.md lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+PYTEST_ARGS ?=
+
+# This machine's usable GPUs, such as "86;90".
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+          | awk '$$1 + 0 >= 7.5 { print $$1 * 10 }' | sort -u | paste -sd ';' -)
+# With a GPU, PyPI's newest torch, which is a CUDA build. Without, the release that CI tests.
+TORCH ?= $(if $(GPUS),torch,torch==2.13.0)
+OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub<2'
+
+# Compilers get an environment of their own: it lasts, so that builds are incremental, and nvcc's
+# wheels stay clear of the CUDA wheels that torch pins.
+TOOLS := build/tools
+export PATH := $(abspath $(VENV))/bin:$(abspath $(TOOLS))/bin:$(PATH)
+PIP := $(VENV)/bin/python -m pip --quiet
+TOOLS_PIP := $(TOOLS)/bin/python -m pip --quiet
+PYTEST := $(VENV)/bin/python -m pytest --quiet --numprocesses auto
+
+.NOTPARALLEL:
+.PHONY: demo test test-oldest sanitize disassembly lint install wheel clean
+
+# The demo compiles for this machine alone.
+demo: export FASTINF_CUDA ?= $(if $(GPUS),ON,OFF)
+demo: export CUDAARCHS ?= $(GPUS)
+demo: install
+	$(VENV)/bin/fastinf generate HuggingFaceTB/SmolLM2-135M-Instruct \
+	  "Why is the sky blue?" --max-new-tokens 128
+
+test: install $(VENV)/.dev build/emulator/build.ninja
+	$(TOOLS)/bin/cmake --build build/emulator --target _emulator
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-oldest: install $(VENV)/.dev build/oldest/.installed
+	PYTHONPATH=$(abspath build/oldest) $(PYTEST) tests/models -m "not hub" -k "not emulator"
+
+sanitize: install $(VENV)/.dev build/emulator/build.ninja
+	$(TOOLS)/bin/cmake --build build/emulator --target _emulator_asan
+	tests/emulator/sanitize --quiet --numprocesses auto tests/ops
+
+disassembly: install $(VENV)/.dev
+	ci/check-disassembly
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check
+	$(VENV)/bin/ruff format --check
+	find csrc tests -regex '.*\.\(h\|cpp\|cuh?\)' | xargs $(VENV)/bin/clang-format --dry-run --Werror
+	$(VENV)/bin/mypy
+
+# Tests and the demo use the installed wheel, as users do.
+install: wheel $(VENV)/.torch
+	$(PIP) install --force-reinstall --no-deps dist/*.whl
+	$(PIP) install dist/*.whl
+
+wheel: $(TOOLS)/.installed
+	$(TOOLS)/bin/python -c 'from scikit_build_core import build; \
+	  print(*build.get_requires_for_build_wheel(), sep="\n")' > $(TOOLS)/nvcc.txt
+	test -z "$$(cat $(TOOLS)/nvcc.txt)" || $(TOOLS_PIP) install -r $(TOOLS)/nvcc.txt
+	rm -rf dist
+	$(TOOLS)/bin/python -c 'from scikit_build_core import build; build.build_wheel("dist")'
+
+clean:
+	rm -rf build dist tests/emulator/asan tests/emulator/*.so
+
+$(VENV)/bin/python $(TOOLS)/bin/python:
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+$(VENV)/.torch: | $(VENV)/bin/python
+	$(PIP) install 'pip>=25.1' '$(TORCH)'
+	touch $@
+
+$(VENV)/.dev: pyproject.toml $(VENV)/.torch
+	$(PIP) install --group test --group lint
+	touch $@
+
+$(TOOLS)/.installed: pyproject.toml | $(TOOLS)/bin/python
+	$(TOOLS_PIP) install 'pip>=25.1'
+	$(TOOLS_PIP) install --group build
+	touch $@
+
+build/emulator/build.ninja: | $(TOOLS)/.installed
+	$(TOOLS)/bin/cmake -S . -B $(@D) -G Ninja -DFASTINF_CUDA=OFF -DFASTINF_EMULATOR=ON \
+	  -DPython_EXECUTABLE=$(abspath $(TOOLS))/bin/python \
+	  -Dpybind11_DIR="$$($(TOOLS)/bin/python -m pybind11 --cmakedir)"
+
+build/oldest/.installed: Makefile | $(VENV)/.torch
+	$(PIP) install --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)
+	touch $@

@@ -1,0 +1,69 @@
+import re
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fastinf
+from fastinf.cli.generate import TimedStreamer
+
+
+@pytest.mark.parametrize(
+    ("option", "text"), [("--chat", "user w1 w2 assistant"), ("--no-chat", "w1 w2")]
+)
+def test_streams_the_answer_of_stock(command, folders, device, monkeypatch, option, text):
+    replaced, replace = [], fastinf.replace
+    monkeypatch.setattr(fastinf, "replace", lambda m, **kw: replaced.append(replace(m, **kw)))
+    result = command(
+        "generate", "decoder", "w1 w2", option, "--max-new-tokens", 12, "--device", device
+    )
+    tokenizer = AutoTokenizer.from_pretrained(folders["decoder"])
+    ids = torch.tensor([tokenizer.encode(text)])
+    output = AutoModelForCausalLM.from_pretrained(folders["decoder"]).generate(
+        ids, max_new_tokens=12
+    )
+    assert result.stdout == tokenizer.decode(output[0, -12:]).replace("\x1b", "") + "\n"
+    assert re.search(r"12 tokens: the first in .* s, then .* tokens/s \(float32, ", result.stderr)
+    record = fastinf.explain(replaced[0])
+    assert record.fused_calls > 0 == record.fallback_calls
+
+
+def test_a_seed_repeats_a_sample(command):
+    def sample(seed):
+        return command("generate", "decoder", "w1", "--temperature", 3, "--seed", seed).stdout
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+@pytest.mark.parametrize(("words", "summary"), [(30, "10 tokens: "), (39, "1 token: ")])
+def test_stops_at_the_last_position(command, words, summary):
+    result = command("generate", "decoder", "w1 " * words, "--no-chat", "--dtype", "bfloat16")
+    assert summary in result.stderr
+    assert "(bfloat16, " in result.stderr
+
+
+def test_the_answer_is_only_text(folders, capsys):
+    streamer = TimedStreamer(AutoTokenizer.from_pretrained(folders["decoder"]))
+    for ids in ([[5]], [0], [1]):
+        streamer.put(torch.tensor(ids))
+    streamer.end()
+    assert capsys.readouterr().out == "[bold] [2Jred\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["encoder", "w1"], "BertModel does not generate text"),
+        (["unsupported", "w1"], "(?i)mamba"),
+        (["decoder", "", "--no-chat"], "the prompt is empty"),
+        (["decoder", "w1 " * 40, "--no-chat"], "41 tokens do not fit the model's 40 positions"),
+        (["decoder", "w1", "--device", "tpu"], "--device is 'tpu', expected auto, cpu, cuda"),
+        (["decoder", "w1", "--device", "cuda:99"], r"--device is cuda:99, but torch sees \d+ GPUs"),
+        (["/no/such/folder", "w1"], "/no/such/folder"),
+    ],
+    ids=["encoder", "unsupported", "empty", "long", "device", "gpu", "folder"],
+)
+def test_errors_are_messages(command, arguments, message):
+    result = command("generate", *arguments)
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert re.search(message, result.stderr.partition("error: ")[2])

@@ -1,0 +1,128 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import fastinf
+from fastinf import _C, ops
+from fastinf.cli import diagnosis, report
+from fastinf.ops._backends import BACKENDS
+
+BINARY = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "compute_90"]
+
+
+def run_report(*options):
+    return CliRunner().invoke(report.app, options, catch_exceptions=False)
+
+
+def test_a_healthy_install(device):
+    result = run_report("--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["problems"]) == (0, [])
+    assert found["versions"]["torch"] == torch.__version__
+    assert {"bert", "gpt2", "llama"} <= set(found["families"])
+    runs = [run for run in found["ops"] if run["device"] == str(device)]
+    assert {run["op"] for run in runs} == set(ops.reference.__all__)
+    assert [run["error"] for run in runs] == [None] * 12
+
+
+@pytest.mark.parametrize("factor", [1.1, torch.nan])
+def test_ok_means_that_the_answer_was_right(monkeypatch, factor):
+    monkeypatch.setattr(ops, "rms_norm", lambda *args: factor * ops.reference.rms_norm(*args))
+    result = run_report()
+    rows = [line.split() for line in result.stdout.splitlines()]
+    assert result.exit_code == 1
+    assert ["rms_norm", "cpu", "FAILED", "FAILED", "FAILED"] in rows
+    assert ["linear", "cpu", "OK", "OK", "OK"] in rows
+    assert "Problem: rms_norm fails on cpu in float32: off by" in result.stdout
+
+
+def test_an_unknown_instruction_set(monkeypatch):
+    monkeypatch.delitem(BACKENDS, torch.device("cpu"), raising=False)
+    monkeypatch.setenv("FASTINF_CPU_ISA", "[/sparc]")
+    result = run_report()
+    assert result.exit_code == 1
+    assert "[/sparc]" in result.stdout
+    assert "Remedy: unset FASTINF_CPU_ISA" in result.stdout
+
+
+@pytest.mark.parametrize("content", [None, b"not a library"], ids=["missing", "corrupt"])
+def test_runs_without_the_native_library(tmp_path, content):
+    copy = tmp_path / "fastinf"
+    shutil.copytree(Path(fastinf.__file__).parent, copy, ignore=shutil.ignore_patterns("*.so"))
+    if content:
+        (copy / Path(_C.__file__).name).write_bytes(content)
+    # An editable install's import hook would find the real library, so it is not started.
+    command = [sys.executable, "-S", "-c", "from fastinf.cli.report import app; app()"]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+    assert result.returncode == 1
+    assert torch.__version__ in result.stdout
+    assert "Problem: fastinf._C does not load" in result.stdout
+    assert "Remedy: run `pip install" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("capability", "code"),
+    [
+        (70, None),
+        (75, "sm_75"),
+        (86, "sm_80"),
+        (103, "sm_100"),
+        (110, "compute_90"),
+        (121, "sm_120"),
+    ],
+)
+def test_the_code_that_a_gpu_runs(capability, code):
+    assert diagnosis.code_for(capability, BINARY) == code
+
+
+def examine(gpus=((9, 0),), driver=13000, torch_cuda="13.0", architectures=BINARY):
+    """The usable GPUs and the problems of a made-up machine."""
+    found = diagnosis.Report(cuda_architectures=architectures)
+    cuda = SimpleNamespace(
+        is_available=lambda: bool(gpus),
+        device_count=lambda: len(gpus),
+        get_device_capability=gpus.__getitem__,
+        get_device_name=lambda _: "Card",
+    )
+    usable = diagnosis._find_gpus(
+        found,
+        SimpleNamespace(cuda=cuda, version=SimpleNamespace(cuda=torch_cuda)),
+        SimpleNamespace(cuda_runtime_version=lambda: 13000, cuda_driver_version=lambda: driver),
+    )
+    return usable, [f"{problem.problem}: {problem.remedy}" for problem in found.problems]
+
+
+def test_a_working_gpu_or_none_is_no_problem():
+    assert examine() == (["cuda:0"], [])
+    assert examine(gpus=(), driver=0) == ([], [])
+    assert examine(gpus=(), driver=0, torch_cuda=None) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("machine", "text"),
+    [
+        ({"gpus": (), "torch_cuda": None}, "torch is a CPU-only build: install a CUDA build"),
+        (
+            {"driver": 12040, "torch_cuda": "12.6"},
+            "12.4, but fastinf needs 13.0: update the driver",
+        ),
+        ({"gpus": (), "torch_cuda": "14.0"}, "13.0, but torch needs 14.0: update the driver"),
+        ({"architectures": ["sm_80"]}, "no code for Card (sm_90): set CUDAARCHS=90"),
+        ({"architectures": []}, "a CPU-only build: unset FASTINF_CUDA"),
+        ({"gpus": ((7, 0),)}, "(sm_70): use the CPU, or a GPU of sm_75 or later"),
+    ],
+    ids=["torch", "driver", "torch-driver", "no-code", "cpu-build", "old-gpu"],
+)
+def test_each_problem_has_its_remedy(machine, text):
+    usable, [problem] = examine(**machine)
+    assert usable == []
+    assert text in problem
