@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from emulator import SANITIZED
 
 collect_ignore = [] if SANITIZED else ["test_emulator_sanitizer.py"]

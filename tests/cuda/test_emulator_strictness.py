@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-
 from emulator import trace
 
 SHARED_ACCESSES = ["ldmatrix", "load_shared", "store_shared", "cp_async_target"]
@@ -85,9 +84,11 @@ def test_a_whole_warp_may_leave_early_but_threads_may_not_diverge(native, probe)
 
 
 def test_a_kernel_must_wait_for_the_previous_one(native, probe):
-    probe("overlap", option=0, threads=64)
-    with pytest.raises(native.KernelError, match="ended without calling wait_for_previous_kernel"):
+    probe("overlap", option=0, threads=64, grid=(2, 1, 1))
+    with pytest.raises(native.KernelError, match="no block called wait_for_previous_kernel"):
         probe("overlap", option=1, threads=64)
+    with pytest.raises(native.KernelError, match=r"block \(1, 0, 0\).* ended without calling"):
+        probe("overlap", option=4, threads=64, grid=(2, 1, 1))
     for how in (2, 3):
         with pytest.raises(native.KernelError, match=r"store_global .* comes before wait_for"):
             probe("overlap", option=how, threads=64)

@@ -83,8 +83,9 @@ void Block::thread_main() {
   stop(*running, Stop::kExit, {});
 }
 
-void Block::run(Index index) {
+bool Block::run(Index index) {
   block_index = index;
+  idle_ = true;
   Resources& pool = resources();
   ASAN_UNPOISON_MEMORY_REGION(arena_.data(), arena_.size());
   std::memset(arena_.data(), kPoison, arena_.size());
@@ -115,11 +116,12 @@ void Block::run(Index index) {
     }
   }
 
-  if (!waited) fail("it ended without calling wait_for_previous_kernel");
+  if (!waited && !idle_) fail("it ended without calling wait_for_previous_kernel");
   ASAN_UNPOISON_MEMORY_REGION(arena_.data(), arena_.size());
   if (!is_poison(arena_.first(kGuardBytes)) || !is_poison(arena_.last(kGuardBytes))) {
     fail("it wrote outside its shared memory");
   }
+  return waited;
 }
 
 void Block::run_to_barrier(Warp warp) {
@@ -139,6 +141,7 @@ void Block::run_to_barrier(Warp warp) {
       if (std::memcmp(&lane.site, &first.site, sizeof(Site))) check_together(first, lane);
     }
     execute(warp);
+    idle_ &= first.stop == Stop::kExit;
     if (counters) counters->count_bank_conflicts();
   } while (first.stop != Stop::kSyncBlock && first.stop != Stop::kExit);
 }

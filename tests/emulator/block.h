@@ -57,7 +57,8 @@ class Block : public Uniforms {
   Block(const Kernel& kernel, Random& random, Counters* counters);
   Block(const Block&) = delete;
 
-  void run(Index index);
+  // Returns whether the block waited for the previous kernel.
+  bool run(Index index);
 
   // Why a chunk may not be read or written there, or null if it may.
   const char* reject_shared(const void* address) const;
@@ -82,6 +83,7 @@ class Block : public Uniforms {
   std::span<Lane> lanes_;
   std::span<uint8_t> arena_;  // shared memory between two guard bands
   Thread scheduler_{};
+  bool idle_;  // it has reached no barrier and no warp instruction
   std::string fault_;
 };
 

@@ -76,9 +76,15 @@ void Gpu::execute(const Kernel& kernel) const {
   std::iota(order.begin(), order.end(), 0);
   random.shuffle(std::span(order));
   Block block(kernel, random, counters ? &*counters : nullptr);
+  bool waited = false;
   for (const int64_t i : order) {
-    block.run({static_cast<unsigned>(i % grid.x), static_cast<unsigned>(i / grid.x % grid.y),
-               static_cast<unsigned>(i / grid.x / grid.y)});
+    waited |=
+        block.run({static_cast<unsigned>(i % grid.x), static_cast<unsigned>(i / grid.x % grid.y),
+                   static_cast<unsigned>(i / grid.x / grid.y)});
+  }
+  // Idle blocks may leave at once. If all did, the next kernel's wait would not cover the last one.
+  if (!waited) {
+    throw KernelError(std::string(kernel.name) + ": no block called wait_for_previous_kernel");
   }
 
   lock.lock();

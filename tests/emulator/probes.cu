@@ -129,8 +129,9 @@ __global__ void diverge(Chunk*, const Chunk*, int how) {
 }
 
 __global__ void overlap(Chunk* out, const Chunk*, int how) {
-  enum { kOneThreadWaits, kNoneWaits, kStoreFirst, kNoBarrier };
-  if (how == kNoneWaits) return;
+  enum { kOneThreadWaits, kNoneWaits, kStoreFirst, kNoBarrier, kBusyBlockLeaves };
+  if (how == kBusyBlockLeaves) ptx::sync_block();
+  if (how == kNoneWaits || blockIdx.x > 0) return;
   if (how == kStoreFirst) ptx::store_global(out, {});
   if (threadIdx.x == 0) ptx::wait_for_previous_kernel();
   if (how != kNoBarrier) ptx::sync_block();
