@@ -242,6 +242,7 @@ std::optional<Op> attention(Reader& reader, Handle out, Handle q, Handle k, Hand
       .slopes = optional_vector<float>(reader, "slopes", slopes, Element::kFloat32, heads),
   };
   if (!pages.is_none()) {
+    if (cache.is_none()) reader.reject("there is a page table but no cache");
     const Tensor ids = reader.read("pages", pages).expect(Element::kInt32, {table.size(0), kAny});
     args.pages = static_cast<const int32_t*>(ids.data());
     args.pages_stride = ids.stride(0);

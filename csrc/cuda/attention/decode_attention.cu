@@ -1,0 +1,299 @@
+// Attention for one new token of each sequence, with QK norm, rotation and cache append fused.
+//
+// A block takes one KV head, up to eight query heads that share it, and one split of the cached
+// keys. Its warps take tiles of 16 keys in turn, from global memory straight into fragments; the
+// first tile is loaded before the wait, as no running kernel writes cached tokens. Each warp, and
+// the new token, gives a partial result, and the block merges them. Where a sequence uses several
+// splits, the block that finishes last merges those in the same way.
+#include "cuda/attention/heads.cuh"
+#include "cuda/attention/softmax.cuh"
+#include "cuda/launchers.h"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/mma.cuh"
+
+namespace fastinf::cuda {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kTileKeys = 16;
+constexpr int kHeads = kDecodeBlockHeads;
+
+// One head's softmax over some of the keys, and its weighted sum of their values.
+template <int kDim>
+struct alignas(16) Partial {
+  float sums[kDim];
+  Softmax softmax;
+};
+
+// Followed in shared memory by Partial[warps + 1][heads].
+template <typename T, int kDim>
+struct alignas(16) NewToken {
+  T queries[kHeads][kDim + 32];  // padded against bank conflicts
+  T key[kDim], value[kDim];
+  bool merges_splits;
+};
+
+template <int kDim>
+struct Tile {
+  Chunk keys[2][kDim / 32];    // keys quad and quad + 8; chunks slot, slot + 4, ...
+  Chunk values[4][kDim / 64];  // keys 2 slot + {0, 1, 8, 9}; chunks quad, quad + 8, ...
+
+  // Keys from `count` on, and elements past the head, are zero.
+  template <typename T>
+  FASTINF_DEVICE void load(const T* key_rows, const T* value_rows, int64_t stride, int count,
+                           int head_dim) {
+    const auto chunk = [&](const T* rows, int key, int index) {
+      const bool valid = key < count && index * 8 < head_dim;
+      return valid ? ptx::load_streaming(rows + key * stride + index * 8) : Chunk{};
+    };
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      keys[i % 2][i / 2] = chunk(key_rows, quad_id() + i % 2 * 8, quad_slot() + i / 2 * 4);
+    }
+#pragma unroll
+    for (int i = 0; i < kDim / 16; ++i) {
+      const int key = 2 * quad_slot() + i % 2 + i % 4 / 2 * 8;
+      values[i % 4][i / 4] = chunk(value_rows, key, quad_id() + i / 4 * 8);
+    }
+  }
+};
+
+// One warp's partial results. Scores are Q K^T, which leaves head `quad` with each quad, in the
+// layout of a b operand; the sums are V^T P^T, which leaves heads 2 slot + {0, 1} with each lane.
+template <typename T, int kDim>
+class WarpHeads {
+ public:
+  // `score_of(dot, key)` counts keys from the start of the tile.
+  template <typename ScoreOf>
+  FASTINF_DEVICE void absorb(const Tile<kDim>& tile, const T* query, ScoreOf score_of) {
+    float dots[2][4] = {};
+#pragma unroll
+    for (int i = 0; i < kDim / 32; ++i) {
+      const Chunk q = ptx::load_shared(reinterpret_cast<const Chunk*>(query) + quad_slot() + 4 * i);
+      mma_chunks<T>(dots[0], q, {}, tile.keys[0][i]);
+      mma_chunks<T>(dots[1], q, {}, tile.keys[1][i]);
+    }
+    float p[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      p[i] = score_of(dots[i / 2][i % 2], 2 * quad_slot() + i % 2 + i / 2 * 8);
+    const float own = softmax_.raise_peak(warp_max<4>(fmaxf(fmaxf(p[0], p[1]), fmaxf(p[2], p[3]))));
+    const float shrink[2] = {shuffle(own, 8 * quad_slot()), shuffle(own, 8 * quad_slot() + 4)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) p[i] = softmax_.weigh(p[i]);
+    const uint32_t b0 = pack_pair<T>(p[0], p[1]), b1 = pack_pair<T>(p[2], p[3]);
+
+    // A word holds two elements of one value; an a operand wants one element of two values.
+    constexpr uint32_t kLowHalves = 0x5410, kHighHalves = 0x7632;
+#pragma unroll
+    for (int w = 0; w < kDim / 16; ++w) {
+      const auto word = [&](int key) { return tile.values[key][w / 4].word[w % 4]; };
+      const Chunk a = {ptx::permute_bytes(word(0), word(1), kLowHalves),
+                       ptx::permute_bytes(word(0), word(1), kHighHalves),
+                       ptx::permute_bytes(word(2), word(3), kLowHalves),
+                       ptx::permute_bytes(word(2), word(3), kHighHalves)};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums_[w][i] *= shrink[i % 2];
+      mma<T>(sums_[w], a, b0, b1);
+    }
+  }
+
+  FASTINF_DEVICE void write(Partial<kDim>* partials, int heads) {
+    softmax_.total = warp_sum<4>(softmax_.total);
+    if (quad_slot() == 0 && quad_id() < heads) partials[quad_id()].softmax = softmax_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int head = 2 * quad_slot() + i % 2;
+      if (head >= heads) continue;
+#pragma unroll
+      for (int w = 0; w < kDim / 16; ++w) {
+        partials[head].sums[(quad_id() + w / 4 * 8) * 8 + w % 4 * 2 + i / 2] = sums_[w][i];
+      }
+    }
+  }
+
+ private:
+  Softmax softmax_;
+  float sums_[kDim / 16][4] = {};
+};
+
+// A warp makes the partial result of the new token alone, whose weight is one.
+template <typename T, int kDim>
+FASTINF_DEVICE void attend_to_self(const AttentionArgs& args, const NewToken<T, kDim>& token,
+                                   int head, Partial<kDim>& partial) {
+  float dot = 0;
+#pragma unroll
+  for (int d = lane_id(); d < kDim; d += kWarpSize) {
+    dot = fmaf(to_float(token.queries[head][d]), to_float(token.key[d]), dot);
+    partial.sums[d] = to_float(token.value[d]);
+  }
+  dot = warp_sum(dot);
+  if (lane_id() == 0) partial.softmax = {score(args, dot, 0, 0), 1};
+}
+
+// Merges Partial[count][heads]. A thread takes four elements of a head, and hands them to
+// emit(head, first_element, softmax, sums).
+template <int kDim, typename Emit>
+FASTINF_DEVICE void merge(const Partial<kDim>* partials, int count, int heads, Emit emit) {
+  for (int item = 4 * thread_id(); item < heads * kDim; item += 4 * thread_count()) {
+    const int head = item / kDim, d = item % kDim;
+    Softmax merged;
+    Floats<4> sums{};
+#pragma unroll 8
+    for (int p = 0; p < count; ++p) {
+      const Partial<kDim>& partial = partials[p * heads + head];
+      const float shrink = merged.raise_peak(partial.softmax.peak);
+      const float weight = ptx::exp2(partial.softmax.peak - merged.peak);
+      merged.total = fmaf(weight, partial.softmax.total, merged.total);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = fmaf(weight, partial.sums[d + i], sums[i] * shrink);
+    }
+    emit(head, d, merged, sums);
+  }
+}
+
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kMaxThreads)
+    decode_attention_kernel(const AttentionArgs args, int split_keys, void* scratch,
+                            int32_t* counters) {
+  const int head_blocks = ceil_div(args.group, kHeads), split = blockIdx.y;
+  const int first_member = blockIdx.x % head_blocks * kHeads;
+  const int kv_head = blockIdx.x / head_blocks % args.kv_heads;
+  const int index = blockIdx.x / head_blocks / args.kv_heads;
+  const int heads = std::min(args.group - first_member, int{kHeads});
+  ptx::launch_dependents();
+
+  const Sequence sequence = args.sequences[index];
+  const int cached = sequence.rows > 0 ? sequence.cached : 0;
+  const int oldest = Mask(args, cached + 1).begin(cached), base = oldest / kTileKeys * kTileKeys;
+  const int splits = std::clamp<int>(ceil_div(cached - base, split_keys), 1, gridDim.y);
+  if (split >= splits) return;  // without waiting: the next kernel can use the room
+  const int share = ceil_div(cached - base, splits * kTileKeys) * kTileKeys;
+  const int end = std::min(base + (split + 1) * share, cached), step = warp_count() * kTileKeys;
+  int first_key = base + split * share + warp_id() * kTileKeys;
+
+  const KvRows<T> keys(args, KvRows<T>::kKeys, index, kv_head);
+  const KvRows<T> values(args, KvRows<T>::kValues, index, kv_head);
+  Tile<kDim> tile;
+  const auto load_tile = [&] {
+    tile.load(keys.at(first_key), values.at(first_key), keys.stride, end - first_key,
+              args.head_dim);
+    const int later = first_key + step + lane_id() % kTileKeys;
+    if (later >= end) return;
+    const T* row = lane_id() < kTileKeys ? keys.at(later) : values.at(later);
+#pragma unroll
+    for (int d = 0; d < kDim; d += 64) {
+      if (d < args.head_dim) ptx::prefetch_l2(row + d);
+    }
+  };
+  if (first_key < end) load_tile();
+
+  auto& token = *static_cast<NewToken<T, kDim>*>(ptx::shared_memory());
+  auto* partials = reinterpret_cast<Partial<kDim>*>(&token + 1);
+  for (int i = thread_id(); i < int{sizeof(token) / sizeof(Chunk)}; i += thread_count()) {
+    ptx::store_shared(reinterpret_cast<Chunk*>(&token) + i, {});
+  }
+  const float slope = slope_of(args, kv_head, first_member + std::min(quad_id(), heads - 1));
+  ptx::sync_block();
+  ptx::wait_for_previous_kernel();
+  if (sequence.rows == 0) return;
+
+  const int row = sequence.first_row;
+  for (int job = warp_id(); job < heads + 2; job += warp_count()) {
+    const bool is_query = job < heads, is_key = job == heads;
+    prepare_head<T, kDim>(is_query ? token.queries[job]
+                          : is_key ? token.key
+                                   : token.value,
+                          is_query ? head_of<T>(args.q, row, kv_head, first_member + job)
+                          : is_key ? head_of<T>(args.k, row, kv_head)
+                                   : head_of<T>(args.v, row, kv_head),
+                          args.head_dim,
+                          is_query ? args.q_norm
+                          : is_key ? args.k_norm
+                                   : Norm{},
+                          is_query || is_key ? args.rotary : Rotary{}, row);
+  }
+  ptx::sync_block();
+
+  WarpHeads<T, kDim> warp;
+  while (first_key < end) {
+    warp.absorb(tile, token.queries[quad_id()], [&](float dot, int offset) {
+      const int key = first_key + offset;
+      return oldest <= key && key < end ? score(args, dot, slope, cached - key) : -INFINITY;
+    });
+    first_key += step;
+    if (first_key < end) load_tile();
+  }
+  warp.write(partials + warp_id() * heads, heads);
+
+  if (split == 0) {
+    // The last warps have the fewest tiles.
+    for (int head = warp_count() - 1 - warp_id(); head < heads; head += warp_count()) {
+      attend_to_self(args, token, head, partials[warp_count() * heads + head]);
+    }
+    if (const int d = 8 * thread_id(); args.cache && first_member == 0 && d < args.head_dim) {
+      ptx::store_global(keys.at(cached) + d, *reinterpret_cast<const Chunk*>(token.key + d));
+      ptx::store_global(values.at(cached) + d, *reinterpret_cast<const Chunk*>(token.value + d));
+    }
+  }
+  ptx::sync_block();
+
+  const auto finish = [&](int head, int d, Softmax softmax, Floats<4> sums) {
+    if (d >= args.head_dim) return;
+    T* out = output_of<T>(args, row, kv_head, first_member + head) + d;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) out[i] = from_float<T>(sums[i] * ptx::reciprocal(softmax.total));
+  };
+  const int count = warp_count() + (split == 0);
+  if (splits == 1) return merge(partials, count, heads, finish);
+
+  auto* of_splits = static_cast<Partial<kDim>*>(scratch) + int64_t{blockIdx.x} * gridDim.y * kHeads;
+  merge(partials, count, heads, [&](int head, int d, Softmax softmax, Floats<4> sums) {
+    Partial<kDim>& partial = of_splits[split * heads + head];
+    Packed<float>::narrow(sums).store(partial.sums + d);
+    if (d == 0) partial.softmax = softmax;
+  });
+  ptx::sync_block();
+  if (thread_id() == 0) {
+    token.merges_splits = ptx::arrive(counters + blockIdx.x) == splits - 1;
+    if (token.merges_splits) counters[blockIdx.x] = 0;
+  }
+  ptx::sync_block();
+  if (token.merges_splits) merge(of_splits, splits, heads, finish);
+}
+
+int64_t blocks_per_split(const AttentionArgs& args) {
+  return int64_t{args.sequence_count} * args.kv_heads * ceil_div(args.group, kHeads);
+}
+
+template <typename T, int kDim>
+void launch_with(const AttentionArgs& args, const AttentionPlan& plan, const Context& context) {
+  const int partials = (plan.warps + 1) * std::min(args.group, kHeads);
+  const LaunchShape shape{
+      {blocks_per_split(args), plan.splits},
+      plan.warps * kWarpSize,
+      static_cast<int>(sizeof(NewToken<T, kDim>) + partials * sizeof(Partial<kDim>))};
+  launch("decode_attention", decode_attention_kernel<T, kDim>, shape, context, args,
+         plan.split_keys, context.scratch, context.counters);
+}
+
+}  // namespace
+
+ScratchSize decode_attention_scratch(const AttentionArgs& args, const AttentionPlan& plan) {
+  if (plan.splits == 1) return {};
+  ScratchSize size{.counters = blocks_per_split(args)};
+  with_constant<64, 128, 256>(plan.padded_dim, [&]<int kDim> {
+    size.bytes = size.counters * plan.splits * kHeads * sizeof(Partial<kDim>);
+  });
+  return size;
+}
+
+void launch_decode_attention(const AttentionArgs& args, const AttentionPlan& plan,
+                             const Context& context) {
+  with_half_dtype(args.dtype, [&]<typename T> {
+    with_constant<64, 128, 256>(plan.padded_dim,
+                                [&]<int kDim> { launch_with<T, kDim>(args, plan, context); });
+  });
+}
+
+}  // namespace fastinf::cuda

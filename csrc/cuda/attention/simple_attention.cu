@@ -1,0 +1,152 @@
+// Attention for any head size, alignment and dtype, on CUDA cores.
+//
+// The queries that share a KV head are numbered token by token, and a warp takes four of them. The
+// block widens 32 keys into shared memory, and each lane scores one; then their values, and each
+// lane sums its own elements of the head.
+#include "cuda/attention/heads.cuh"
+#include "cuda/attention/softmax.cuh"
+#include "cuda/launchers.h"
+#include "cuda/primitives/launch.cuh"
+
+namespace fastinf::cuda {
+namespace {
+
+constexpr int kWarps = 4, kWarpQueries = 4, kQueries = kWarps * kWarpQueries;
+constexpr int kKeys = kWarpSize;
+
+template <int kDim>
+struct alignas(16) Shared {
+  float queries[kQueries][kDim];
+  float tile[kKeys][kDim + 4];  // padded against bank conflicts
+};
+
+// A warp widens one head; no head gives zeros.
+template <int kDim, typename T>
+FASTINF_DEVICE void widen(float* target, const T* head, int head_dim) {
+#pragma unroll
+  for (int i = 0; i < kDim / kWarpSize; ++i) {
+    const int d = lane_id() + i * kWarpSize;
+    target[d] = head && d < head_dim ? to_float(head[d]) : 0.f;
+  }
+}
+
+FASTINF_DEVICE Packed<float> load_four(const float* shared) {
+  return {ptx::load_shared(reinterpret_cast<const Chunk*>(shared))};
+}
+
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+    simple_attention_kernel(const AttentionArgs args, int tiles) {
+  constexpr int kSlots = kDim / kWarpSize;
+  auto& shared = *static_cast<Shared<kDim>*>(ptx::shared_memory());
+  const int kv_head = blockIdx.x / tiles % args.kv_heads,
+            index = blockIdx.x / tiles / args.kv_heads;
+  const int64_t first_query = int64_t{blockIdx.x % tiles} * kQueries;
+  const Sequence sequence = args.sequences[index];
+  ptx::launch_dependents();
+  ptx::wait_for_previous_kernel();
+  const int first_row = static_cast<int>(first_query / args.group);
+  const int first_member = static_cast<int>(first_query % args.group);
+  if (first_row >= sequence.rows) return;
+
+  int rows[kWarpQueries], members[kWarpQueries];
+#pragma unroll
+  for (int q = 0; q < kWarpQueries; ++q) {
+    const int local = warp_id() * kWarpQueries + q;
+    rows[q] = first_row + (first_member + local) / args.group;
+    members[q] = (first_member + local) % args.group;
+    const T* head = head_of<T>(args.q, sequence.first_row + rows[q], kv_head, members[q]);
+    widen<kDim>(shared.queries[local], rows[q] < sequence.rows ? head : nullptr, args.head_dim);
+  }
+
+  const Mask mask(args, sequence.cached + sequence.rows);
+  const int last_row = first_row + (first_member + kQueries - 1) / args.group;
+  const int end = mask.end(sequence.cached + last_row);
+  const KvRows<T> keys(args, KvRows<T>::kKeys, index, kv_head);
+  const KvRows<T> values(args, KvRows<T>::kValues, index, kv_head);
+  const auto fill_tile = [&](const KvRows<T>& source, int first_key) {
+    constexpr int kEach = kKeys / kWarps;
+    const int key = first_key + warp_id() * kEach;
+    const T* head = source.at(std::min(key, end - 1));
+    ptx::sync_block();
+#pragma unroll
+    for (int i = 0; i < kEach; ++i, head += source.stride) {
+      widen<kDim>(shared.tile[warp_id() * kEach + i], key + i < end ? head : nullptr,
+                  args.head_dim);
+    }
+    ptx::sync_block();
+  };
+
+  Softmax softmax[kWarpQueries];
+  float sums[kWarpQueries][kSlots] = {};
+  const int begin = mask.begin(sequence.cached + first_row) / kKeys * kKeys;
+  const bool idle = rows[0] >= sequence.rows;
+  for (int first_key = begin; first_key < end; first_key += kKeys) {
+    fill_tile(keys, first_key);
+    float dots[kWarpQueries][4] = {};
+    for (int d = 0; d < args.head_dim && !idle; d += 4) {
+      const Packed<float> key = load_four(&shared.tile[lane_id()][d]);
+#pragma unroll
+      for (int q = 0; q < kWarpQueries; ++q) {
+        const Packed<float> query = load_four(&shared.queries[warp_id() * kWarpQueries + q][d]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) dots[q][i] = fmaf(query[i], key[i], dots[q][i]);
+      }
+    }
+
+    fill_tile(values, first_key);
+    if (idle) continue;
+#pragma unroll
+    for (int q = 0; q < kWarpQueries; ++q) {
+      const int query = sequence.cached + rows[q], key = first_key + lane_id();
+      const float dot = (dots[q][0] + dots[q][1]) + (dots[q][2] + dots[q][3]);
+      const float value = mask.sees(query, key)
+                              ? score(args, dot, slope_of(args, kv_head, members[q]), query - key)
+                              : -INFINITY;
+      const float shrink = softmax[q].raise_peak(warp_max(value));
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) sums[q][i] *= shrink;
+      dots[q][0] = softmax[q].weigh(value);
+    }
+#pragma unroll 4
+    for (int key = 0; key < kKeys; ++key) {
+#pragma unroll
+      for (int q = 0; q < kWarpQueries; ++q) {
+        const float weight = shuffle(dots[q][0], key);
+#pragma unroll
+        for (int i = 0; i < kSlots; ++i) {
+          sums[q][i] = fmaf(weight, shared.tile[key][lane_id() + i * kWarpSize], sums[q][i]);
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int q = 0; q < kWarpQueries; ++q) {
+    if (rows[q] >= sequence.rows) break;
+    const float share = ptx::reciprocal(warp_sum(softmax[q].total));
+    T* out = output_of<T>(args, sequence.first_row + rows[q], kv_head, members[q]);
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      const int d = lane_id() + i * kWarpSize;
+      if (d < args.head_dim) out[d] = from_float<T>(sums[q][i] * share);
+    }
+  }
+}
+
+}  // namespace
+
+void launch_simple_attention(const AttentionArgs& args, const AttentionPlan& plan,
+                             const Context& context) {
+  const int64_t tiles = ceil_div(int64_t{args.max_rows} * args.group, kQueries);
+  const Grid grid{tiles * args.sequence_count * args.kv_heads};
+  with_dtype(args.dtype, [&]<typename T> {
+    with_constant<64, 128, 256>(plan.padded_dim, [&]<int kDim> {
+      launch("simple_attention", simple_attention_kernel<T, kDim>,
+             {grid, kWarps * kWarpSize, sizeof(Shared<kDim>)}, context, args,
+             static_cast<int>(tiles));
+    });
+  });
+}
+
+}  // namespace fastinf::cuda

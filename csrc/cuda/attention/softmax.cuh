@@ -1,0 +1,65 @@
+// Scores, masks and the online softmax. Scores are in base 2, with log2(e) folded into the scale.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+
+#include "cuda/primitives/number.cuh"
+#include "ops/attention.h"
+
+namespace fastinf::cuda {
+
+FASTINF_DEVICE float slope_of(const AttentionArgs& args, int kv_head, int member) {
+  return args.slopes ? args.slopes[kv_head * args.group + member] : 0.f;
+}
+
+FASTINF_DEVICE float score(const AttentionArgs& args, float dot, float slope, int distance) {
+  float value = dot * args.scale;
+  if (args.soft_cap > 0) value = args.soft_cap * tanhf(value * ptx::reciprocal(args.soft_cap));
+  return kLog2E * fmaf(-slope, fabsf(static_cast<float>(distance)), value);
+}
+
+// Which of a sequence's `total` keys each query sees: those from `begin` up to `end`.
+class Mask {
+ public:
+  FASTINF_DEVICE Mask(const AttentionArgs& args, int total)
+      : total_(total),
+        behind_(args.window > 0 ? std::min(args.window, int{kFar}) - 1 : kFar),
+        ahead_(args.causal ? 0 : behind_) {}
+
+  FASTINF_DEVICE int begin(int query) const { return std::max(query - behind_, 0); }
+  FASTINF_DEVICE int end(int query) const { return std::min(query + ahead_ + 1, total_); }
+
+  FASTINF_DEVICE bool sees(int query, int key) const {
+    return query - key <= behind_ && key - query <= ahead_ && key < total_;
+  }
+
+ private:
+  static constexpr int kFar = 1 << 30;
+  int total_, behind_, ahead_;
+};
+
+// The largest score so far, and the sum of exp2(score - peak). The peak starts finite, so a masked
+// score of minus infinity weighs zero even where nothing else has been seen.
+struct Softmax {
+  float peak = -FLT_MAX;
+  float total = 0;
+
+  // Returns the factor by which everything weighed before must shrink.
+  FASTINF_DEVICE float raise_peak(float score) {
+    const float before = peak;
+    peak = fmaxf(peak, score);
+    const float factor = ptx::exp2(before - peak);
+    total *= factor;
+    return factor;
+  }
+
+  // For a score of `value * factor`, which the peak already covers.
+  FASTINF_DEVICE float weigh(float value, float factor = 1) {
+    const float weight = ptx::exp2(fmaf(value, factor, -peak));
+    total += weight;
+    return weight;
+  }
+};
+
+}  // namespace fastinf::cuda

@@ -1,0 +1,135 @@
+#include "cuda/dispatch.h"
+
+#include <algorithm>
+
+namespace fastinf::cuda {
+namespace {
+
+constexpr int kCudaCoreTokens = 4;
+constexpr int kSkinnyTokens = 128;
+constexpr int kSkinnyBlockTokens = 64;
+constexpr int kSkinnyNormTokens = 64;
+constexpr int kSkinnyWideBlocks = 200;
+constexpr int kSkinnyPrefetchDepth = 0;
+constexpr int kGemvRows = 0;
+constexpr int kGemvPrefetchDepth = 0;
+constexpr int kGemvPrefetchBlocks = 0;
+constexpr int kBlasTokens = 64;
+constexpr int kRecordedTokens = 128;
+constexpr int kDecodeWarps = 8;
+constexpr int kDecodeBlocksPerSm = 2;
+constexpr int kDecodeSplitKeys = 512;
+
+bool aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
+bool aligned(int64_t elements, DType dtype) { return elements * size_of(dtype) % 16 == 0; }
+
+bool aligned(const Matrix& matrix, DType dtype) {
+  return aligned(matrix.data) && aligned(matrix.stride, dtype);
+}
+
+bool aligned(const Heads& heads, DType dtype) {
+  return aligned(heads.data) &&
+         aligned(heads.token_stride | heads.kv_head_stride | heads.group_stride, dtype);
+}
+
+bool aligned(const Norm& norm) { return aligned(norm.weight) && aligned(norm.bias); }
+
+bool has_tensor_cores(DType dtype, const DeviceProperties& device) {
+  return dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && device.arch >= 80);
+}
+
+// A thread has eight loads in flight. Short rows get them from eight rows, long ones from two.
+LinearPlan plan_gemv(const LinearArgs& args, const DeviceProperties& device) {
+  const int64_t row_bytes = args.depth * size_of(args.dtype);
+  int rows = row_bytes <= 4096 ? 8 : row_bytes <= 8192 ? 4 : 2;
+  if (kGemvRows) rows = std::max(rows, kGemvRows);
+  return {LinearKernel::kGemv,
+          false,
+          rows,
+          1,
+          kGemvPrefetchDepth,
+          kGemvPrefetchBlocks * device.sm_count};
+}
+
+// Every block reads all its tokens, so twice the rows halve that traffic, if the SMs stay full.
+LinearPlan plan_skinny(const LinearArgs& args, const DeviceProperties& device) {
+  int tokens = 8;
+  while (tokens < std::min<int64_t>(args.tokens, kSkinnyBlockTokens)) tokens *= 2;
+  const int64_t wide_blocks = ceil_div(args.features, 32) * ceil_div(args.tokens, tokens);
+  const bool wide = args.epilogue.gated || 100 * wide_blocks >= kSkinnyWideBlocks * device.sm_count;
+  return {LinearKernel::kSkinny, args.tokens > kSkinnyNormTokens, wide ? 32 : 16, tokens,
+          kSkinnyPrefetchDepth};
+}
+
+LinearPlan plan_tiled(const LinearArgs& args, const DeviceProperties& device) {
+  const int64_t rows = args.epilogue.gated ? 2 * args.features : args.features;
+  const int side = ceil_div(args.tokens, 128) * ceil_div(rows, 128) >= device.sm_count ? 128 : 64;
+  return {LinearKernel::kTiled, true, side, side};
+}
+
+LinearPlan choose_linear(const LinearArgs& args, const DeviceProperties& device) {
+  const bool chunked = args.depth > 0 && aligned(args.depth, args.dtype) &&
+                       aligned(args.x, args.dtype) && aligned(args.weight, args.dtype);
+  if (chunked && args.tokens > 1 && has_tensor_cores(args.dtype, device)) {
+    return args.tokens <= kSkinnyTokens ? plan_skinny(args, device) : plan_tiled(args, device);
+  }
+  if (chunked && args.tokens <= kCudaCoreTokens) return plan_gemv(args, device);
+  return {LinearKernel::kSimple, true, 0, 0};
+}
+
+}  // namespace
+
+bool is_chunked(const NormArgs& args) {
+  const auto matrices = {args.out, args.x, args.residual, args.sum, args.skip};
+  return aligned(args.width, args.dtype) && aligned(args.norm) && aligned(args.input_bias) &&
+         std::ranges::all_of(matrices, [&](const Matrix& m) { return aligned(m, args.dtype); });
+}
+
+bool is_chunked(const Matrix& out, const Epilogue& epilogue, DType dtype, int64_t features) {
+  return aligned(features, dtype) && aligned(out, dtype) && aligned(epilogue.bias) &&
+         aligned(epilogue.residual, dtype);
+}
+
+// Few rows are bound by latency and want many threads; many rows want many loads for each thread.
+int norm_threads(const NormArgs& args, int elements_per_load, int loads_per_thread,
+                 const DeviceProperties& device) {
+  const int each = elements_per_load * (args.rows > device.sm_count ? loads_per_thread : 1);
+  return static_cast<int>(std::min<int64_t>(ceil_div(args.width, 32 * each) * 32, 512));
+}
+
+LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device) {
+  LinearPlan plan = choose_linear(args, device);
+  plan.separate_norm =
+      args.norm.kind != NormKind::kNone && (plan.separate_norm || !aligned(args.norm));
+  return plan;
+}
+
+bool prefers_blas(DType dtype, int64_t tokens, int64_t /*weight_rows*/, int64_t depth,
+                  const DeviceProperties& device) {
+  if (!has_tensor_cores(dtype, device) || !aligned(depth, dtype)) return tokens > kCudaCoreTokens;
+  return tokens > kBlasTokens;
+}
+
+int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device) {
+  return has_tensor_cores(dtype, device) ? kRecordedTokens : kCudaCoreTokens;
+}
+
+AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device) {
+  const int padded_dim = args.head_dim <= 64 ? 64 : args.head_dim <= 128 ? 128 : 256;
+  const DType dtype = args.dtype;
+  const bool chunked = aligned(args.head_dim, dtype) && aligned(args.out, dtype) &&
+                       aligned(args.q, dtype) && aligned(args.k, dtype) && aligned(args.v, dtype) &&
+                       (!args.cache || args.cache_aligned);
+  if (!chunked || !has_tensor_cores(dtype, device)) return {AttentionKernel::kSimple, padded_dim};
+  if (args.max_rows > 1) return {AttentionKernel::kFlash, padded_dim};
+
+  // Lengths are not known here, so the grid has the splits that fill the SMs once, and each
+  // sequence decides on the device how many of them it uses.
+  const int64_t blocks =
+      int64_t{args.sequence_count} * args.kv_heads * ceil_div(args.group, kDecodeBlockHeads);
+  const int64_t splits = std::clamp<int64_t>(kDecodeBlocksPerSm * device.sm_count / blocks, 1, 64);
+  return {AttentionKernel::kDecode, padded_dim, padded_dim == 256 ? 4 : kDecodeWarps,
+          args.cache ? static_cast<int>(splits) : 1, kDecodeSplitKeys};
+}
+
+}  // namespace fastinf::cuda

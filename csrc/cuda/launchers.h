@@ -1,0 +1,51 @@
+// The host-side entry to each kernel file.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/dispatch.h"
+
+namespace fastinf::cuda {
+
+void launch_norm(const NormArgs& args, const Context& context);
+
+void launch_gemv(const LinearArgs& args, const LinearPlan& plan, const Context& context);
+void launch_skinny_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);
+void launch_tiled_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);
+void launch_simple_linear(const LinearArgs& args, const Context& context);
+void launch_epilogue(const EpilogueArgs& args, const Context& context);
+
+ScratchSize decode_attention_scratch(const AttentionArgs& args, const AttentionPlan& plan);
+void launch_decode_attention(const AttentionArgs& args, const AttentionPlan& plan,
+                             const Context& context);
+
+// Returns the arguments for a flash or simple kernel, which only attend.
+ScratchSize rope_append_scratch(const AttentionArgs& args);
+AttentionArgs launch_rope_append(const AttentionArgs& args, const AttentionPlan& plan,
+                                 const Context& context);
+void launch_flash_attention(const AttentionArgs& args, const AttentionPlan& plan,
+                            const Context& context);
+void launch_simple_attention(const AttentionArgs& args, const AttentionPlan& plan,
+                             const Context& context);
+void launch_rotary_table(const RotaryTableArgs& args, const Context& context);
+
+void launch_embed(const EmbedArgs& args, const Context& context);
+void launch_advance(const AdvanceArgs& args, const Context& context);
+
+// Calls `body.operator()<T>()` with a type that tensor cores take.
+template <typename Body>
+void with_half_dtype(DType dtype, Body&& body) {
+  if (dtype == DType::kFloat16) return body.template operator()<Float16>();
+  body.template operator()<BFloat16>();
+}
+
+// Calls `body.operator()<value>()`, where `value` is one of `kOptions`.
+template <int... kOptions, typename Body>
+void with_constant(int value, Body&& body) {
+  if (!((value == kOptions && (body.template operator()<kOptions>(), true)) || ...)) {
+    throw std::logic_error("no kernel is built for a tile of " + std::to_string(value));
+  }
+}
+
+}  // namespace fastinf::cuda

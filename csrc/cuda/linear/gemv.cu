@@ -1,0 +1,131 @@
+// One token times the weights, on CUDA cores, at the speed of memory.
+//
+// A block takes a band of kRows weight rows, and its threads share out the depth, eight 16-byte
+// loads each at a time. The first eight are issued before the wait for the previous kernel, so the
+// register files of the whole GPU fill with weights while that kernel ends. Each block redoes the
+// norm, which costs less than a launch.
+#include "cuda/launchers.h"
+#include "cuda/linear/prefetch.cuh"
+#include "cuda/normalize.cuh"
+#include "cuda/primitives/launch.cuh"
+
+namespace fastinf::cuda {
+namespace {
+
+constexpr int kMaxThreads = 256;
+constexpr int kLoads = 8;
+constexpr int kStatsFloats = 2 * BlockSum::kFloatsPerCall;
+
+template <typename T, int kRows>
+__global__ void __launch_bounds__(kMaxThreads)
+    gemv_kernel(const LinearArgs args, const LinearPlan plan) {
+  constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
+  const int band = blockIdx.x, token = blockIdx.y;
+  const int depth = static_cast<int>(args.depth);
+  const int first = thread_id() * kSize, step = thread_count() * kSize;
+  const T* x = row_of<T>(args.x, token);
+  float* shared = static_cast<float*>(ptx::shared_memory());
+
+  Packed<T> weights[kPieces][kRows] = {};
+  const auto load_weights = [&](int k) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const T* source = band_row<T, kRows>(args, band, row) + k;
+#pragma unroll
+      for (int p = 0; p < kPieces; ++p) {
+        if (k + p * step < depth) weights[p][row] = {ptx::load_streaming(source + p * step)};
+      }
+    }
+  };
+
+  ptx::launch_dependents();
+  load_weights(first);
+  prefetch_norm<T>(args);
+  prefetch_band<T, kRows>(args, band, kPieces * step, plan.prefetch_depth);
+  if (band < plan.prefetch_blocks)
+    prefetch_band<T, kRows>(args, band + plan.prefetch_blocks, 0, depth);
+  ptx::wait_for_previous_kernel();
+
+  const int each = band_features(args.epilogue, kRows);
+  const int feature = band * each + thread_id();
+  const bool writes = thread_id() < each && feature < args.features;
+  Outputs<T, 1> output{};
+  if (writes) output = {args.epilogue, args.features, token, feature};
+
+  const bool normed = args.norm.kind != NormKind::kNone;
+  RowStats stats{};
+  if (normed) {
+    const auto for_each_value = [&](auto visit) {
+#pragma unroll 2
+      for (int k = first; k < depth; k += step) {
+        const auto piece = Packed<T>::load(x + k);
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) visit(piece[i]);
+      }
+    };
+    stats = row_stats(args.norm, depth, for_each_value, BlockSum(shared));
+  }
+
+  float sums[kRows] = {};
+  for (int k = first; k < depth; k += kPieces * step) {
+    if (k != first) load_weights(k);
+    Packed<T> inputs[kPieces] = {};
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      if (k + p * step < depth) inputs[p] = Packed<T>::load(x + k + p * step);
+    }
+#pragma unroll
+    for (int p = 0; p < kPieces; ++p) {
+      if (k + p * step >= depth) break;
+      if (normed) {
+        inputs[p] = NormColumns<T>(args.norm, k + p * step).rounded(args.norm, inputs[p], stats);
+      }
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+#pragma unroll
+        for (int row = 0; row < kRows; ++row) {
+          sums[row] = fmaf(weights[p][row][i], inputs[p][i], sums[row]);
+        }
+      }
+    }
+  }
+
+  float* partials = shared + kStatsFloats;  // [warps][kRows]
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    sums[row] = warp_sum(sums[row]);
+    if (lane_id() == 0) partials[warp_id() * kRows + row] = sums[row];
+  }
+  ptx::sync_block();
+  if (!writes) return;
+  Floats<1> product{}, up{};
+#pragma unroll
+  for (int warp = 0; warp < kMaxThreads / kWarpSize; ++warp) {
+    if (warp >= warp_count()) break;
+    product[0] += partials[warp * kRows + thread_id()];
+    if (args.epilogue.gated) up[0] += partials[warp * kRows + thread_id() + each];
+  }
+  output.store(args.epilogue, row_of<T>(args.out, token) + feature, product, up);
+}
+
+template <typename T, int kRows>
+void launch_with(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+  const int64_t warp_depth = kWarpSize * kPerChunk<T> * (kLoads / kRows);
+  const int warps = std::min<int64_t>(ceil_div(args.depth, warp_depth), kMaxThreads / kWarpSize);
+  const LaunchShape shape{
+      {ceil_div(args.features, band_features(args.epilogue, kRows)), args.tokens},
+      warps * kWarpSize,
+      (kStatsFloats + warps * kRows) * int{sizeof(float)}};
+  launch("gemv", gemv_kernel<T, kRows>, shape, context, args, plan);
+}
+
+}  // namespace
+
+void launch_gemv(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+  with_dtype(args.dtype, [&]<typename T> {
+    with_constant<2, 4, 8>(plan.block_rows,
+                           [&]<int kRows> { launch_with<T, kRows>(args, plan, context); });
+  });
+}
+
+}  // namespace fastinf::cuda

@@ -1,0 +1,186 @@
+// A few tokens times the weights, on tensor cores, at the speed of memory.
+//
+// The weights are the 16-row operand and the tokens the 8-column one. A block takes a band of
+// kRows weight rows and kTokens tokens; its warps share out the depth and add up through shared
+// memory at the end. Both operands go from global memory straight into fragments. A warp loads its
+// next slice of the weights before it multiplies this one, and the first before the wait.
+#include "cuda/launchers.h"
+#include "cuda/linear/prefetch.cuh"
+#include "cuda/normalize.cuh"
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/mma.cuh"
+
+namespace fastinf::cuda {
+namespace {
+
+constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
+constexpr int kStepDepth = 32;  // a chunk for each lane of a quad
+
+template <int kRows, int kTokens>
+struct Shape {
+  static constexpr int kSteps = 64 / kRows;  // for eight loads a lane
+  static constexpr int kSliceDepth = kSteps * kStepDepth;
+  static constexpr int kRoundTokens = std::min(kTokens, 16);  // added up at a time
+
+  struct Shared {
+    float partials[kWarps][kRoundTokens][kRows + 4];  // padded against bank conflicts
+    RowStats stats[kTokens];
+  };
+
+  struct Slice {
+    Chunk weights[kSteps][kRows / 8];
+  };
+};
+
+// Each token gets an equal run of lanes.
+template <typename T, int kTokens>
+FASTINF_DEVICE void write_stats(const LinearArgs& args, int first_token, RowStats* stats) {
+  constexpr int kLanes = kThreads / kTokens;
+  const int depth = static_cast<int>(args.depth), token = thread_id() / kLanes;
+  const int end = first_token + token < args.tokens ? depth : 0;
+  const auto for_each_value = [&](auto visit) {
+#pragma unroll 8
+    for (int k = thread_id() % kLanes * 8; k < end; k += kLanes * 8) {
+      const auto piece = Packed<T>::load(row_of<T>(args.x, first_token + token) + k);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) visit(piece[i]);
+    }
+  };
+  const RowStats result =
+      row_stats(args.norm, depth, for_each_value, [](float x) { return warp_sum<kLanes>(x); });
+  if (thread_id() % kLanes == 0) stats[token] = result;
+  ptx::sync_block();
+}
+
+template <typename T, int kRows, int kTokens>
+__global__ void __launch_bounds__(kThreads)
+    skinny_gemm_kernel(const LinearArgs args, const LinearPlan plan) {
+  using S = Shape<kRows, kTokens>;
+  constexpr int kColumns = kTokens / 8, kStride = kWarps * S::kSliceDepth;
+  auto& shared = *static_cast<typename S::Shared*>(ptx::shared_memory());
+  const int depth = static_cast<int>(args.depth), tokens = static_cast<int>(args.tokens);
+  const int token_blocks = ceil_div(tokens, kTokens);  // neighbours, so that they share in L2
+  const int band = blockIdx.x / token_blocks, first_token = blockIdx.x % token_blocks * kTokens;
+  const int lane_depth = quad_slot() * 8;
+
+  const T* rows[kRows / 8];
+#pragma unroll
+  for (int r = 0; r < kRows / 8; ++r) rows[r] = band_row<T, kRows>(args, band, 8 * r + quad_id());
+  const auto load_slice = [&](int begin) {
+    typename S::Slice slice = {};
+#pragma unroll
+    for (int r = 0; r < kRows / 8; ++r) {
+#pragma unroll
+      for (int s = 0; s < S::kSteps; ++s) {
+        const int k = begin + s * kStepDepth + lane_depth;
+        if (k < depth) slice.weights[s][r] = ptx::load_streaming(rows[r] + k);
+      }
+    }
+    return slice;
+  };
+
+  ptx::launch_dependents();
+  auto next = load_slice(warp_id() * S::kSliceDepth);
+  prefetch_norm<T>(args);
+  prefetch_band<T, kRows>(args, band, kStride, plan.prefetch_depth);
+  ptx::wait_for_previous_kernel();
+
+  const bool normed = args.norm.kind != NormKind::kNone;
+  if (normed) write_stats<T, kTokens>(args, first_token, shared.stats);
+
+  float sums[kColumns][kRows / 16][4] = {};
+  for (int begin = warp_id() * S::kSliceDepth; begin < depth; begin += kStride) {
+    // Loads return in order, so the inputs, which are near, go ahead of the weights, which are far.
+    Packed<T> inputs[S::kSteps][kColumns] = {};
+#pragma unroll
+    for (int c = 0; c < kColumns; ++c) {
+      const int token = first_token + 8 * c + quad_id();
+#pragma unroll
+      for (int s = 0; s < S::kSteps; ++s) {
+        const int k = begin + s * kStepDepth + lane_depth;
+        if (k < depth && token < tokens)
+          inputs[s][c] = Packed<T>::load(row_of<T>(args.x, token) + k);
+      }
+    }
+    if (normed) {
+#pragma unroll
+      for (int s = 0; s < S::kSteps; ++s) {
+        const int k = begin + s * kStepDepth + lane_depth;
+        if (k >= depth) break;
+        const NormColumns<T> columns(args.norm, k);
+#pragma unroll
+        for (int c = 0; c < kColumns; ++c) {
+          inputs[s][c] = columns.rounded(args.norm, inputs[s][c], shared.stats[8 * c + quad_id()]);
+        }
+      }
+    }
+    const auto slice = next;
+    next = load_slice(begin + kStride);
+#pragma unroll
+    for (int s = 0; s < S::kSteps; ++s) {
+#pragma unroll
+      for (int c = 0; c < kColumns; ++c) {
+#pragma unroll
+        for (int m = 0; m < kRows / 16; ++m) {
+          mma_chunks<T>(sums[c][m], slice.weights[s][2 * m], slice.weights[s][2 * m + 1],
+                        inputs[s][c].bits);
+        }
+      }
+    }
+  }
+
+  const int each = band_features(args.epilogue, kRows);
+#pragma unroll
+  for (int round = 0; round < kTokens; round += S::kRoundTokens) {
+    if (round > 0) ptx::sync_block();
+#pragma unroll
+    for (int c = 0; c < S::kRoundTokens / 8; ++c) {
+#pragma unroll
+      for (int m = 0; m < kRows / 16; ++m) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int token = 8 * c + 2 * quad_slot() + i % 2, row = 16 * m + quad_id() + i / 2 * 8;
+          shared.partials[warp_id()][token][row] = sums[round / 8 + c][m][i];
+        }
+      }
+    }
+    ptx::sync_block();
+#pragma unroll 1
+    for (int row = thread_id() % 16; row < each; row += 16) {
+      const int local = thread_id() / 16;
+      const int token = first_token + round + local, feature = band * each + row;
+      if (local >= S::kRoundTokens || token >= tokens || feature >= args.features) break;
+      const Outputs<T, 1> output(args.epilogue, args.features, token, feature);
+      Floats<1> product{}, up{};
+#pragma unroll
+      for (int warp = 0; warp < kWarps; ++warp) {
+        product[0] += shared.partials[warp][local][row];
+        if (args.epilogue.gated) up[0] += shared.partials[warp][local][row + each];
+      }
+      output.store(args.epilogue, row_of<T>(args.out, token) + feature, product, up);
+    }
+  }
+}
+
+template <typename T, int kRows, int kTokens>
+void launch_with(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+  const int64_t bands = ceil_div(args.features, band_features(args.epilogue, kRows));
+  const LaunchShape shape{{bands * ceil_div(args.tokens, kTokens)},
+                          kThreads,
+                          sizeof(typename Shape<kRows, kTokens>::Shared)};
+  launch("skinny_gemm", skinny_gemm_kernel<T, kRows, kTokens>, shape, context, args, plan);
+}
+
+}  // namespace
+
+void launch_skinny_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+  with_half_dtype(args.dtype, [&]<typename T> {
+    with_constant<16, 32>(plan.block_rows, [&]<int kRows> {
+      with_constant<8, 16, 32, 64>(plan.block_tokens, [&]<int kTokens> {
+        launch_with<T, kRows, kTokens>(args, plan, context);
+      });
+    });
+  });
+}
+
+}  // namespace fastinf::cuda

@@ -1,0 +1,68 @@
+// The arithmetic of a norm, for every kernel that fuses one.
+#pragma once
+
+#include "cuda/primitives/number.cuh"
+#include "ops/norm.h"
+
+namespace fastinf::cuda {
+
+struct RowStats {
+  float mean, rstd;
+};
+
+// `for_each_value(visit)` shows `visit` this thread's share of the row, and `sum` adds across the
+// threads that share it. The variance is taken about the mean, so a large mean costs no accuracy.
+template <typename ForEachValue, typename Sum>
+FASTINF_DEVICE RowStats row_stats(const Norm& norm, int width, ForEachValue for_each_value,
+                                  Sum sum) {
+  const float share = ptx::reciprocal(static_cast<float>(width));
+  float mean = 0, squares = 0;
+  if (norm.kind == NormKind::kLayer) {
+    for_each_value([&](float x) { mean += x; });
+    const float total = sum(mean);
+    mean = total * share;
+    mean = fmaf(fmaf(-mean, static_cast<float>(width), total), share, mean);  // a true quotient
+  }
+  for_each_value([&](float x) { squares = fmaf(x - mean, x - mean, squares); });
+  return {mean, ptx::rsqrt(fmaf(sum(squares), share, norm.eps))};
+}
+
+// A norm's weight and bias at `kSize` adjacent columns.
+template <typename T, int kSize = kPerChunk<T>>
+class NormColumns {
+ public:
+  NormColumns() = default;
+
+  FASTINF_DEVICE NormColumns(const Norm& norm, int column)
+      : weight_(load_optional<T, kSize>(norm.weight, column)),
+        bias_(load_optional<T, kSize>(norm.bias, column)) {}
+
+  // Not yet rounded.
+  FASTINF_DEVICE Floats<kSize> apply(const Norm& norm, Packed<T, kSize> x, RowStats stats) const {
+    Floats<kSize> y;
+    if (norm.kind == NormKind::kRms && norm.weight) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) y[i] = x[i] * stats.rstd;
+      const auto rounded = Packed<T, kSize>::narrow(y);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) y[i] = rounded[i] * weight_[i];
+    } else {
+      const float offset = norm.kind == NormKind::kRmsOffset || !norm.weight ? 1.f : 0.f;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        y[i] = fmaf((x[i] - stats.mean) * stats.rstd, weight_[i] + offset, bias_[i]);
+      }
+    }
+    return y;
+  }
+
+  FASTINF_DEVICE Packed<T, kSize> rounded(const Norm& norm, Packed<T, kSize> x,
+                                          RowStats stats) const {
+    return Packed<T, kSize>::narrow(apply(norm, x, stats));
+  }
+
+ private:
+  Packed<T, kSize> weight_, bias_;
+};
+
+}  // namespace fastinf::cuda

@@ -1,0 +1,61 @@
+// A thread's place in its block, and reductions across threads.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/primitives/ptx.cuh"
+
+namespace fastinf::cuda {
+
+inline constexpr int kWarpSize = 32;
+
+FASTINF_DEVICE int thread_id() { return threadIdx.x; }
+FASTINF_DEVICE int thread_count() { return blockDim.x; }
+FASTINF_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
+FASTINF_DEVICE int warp_id() { return threadIdx.x / kWarpSize; }
+FASTINF_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
+
+FASTINF_DEVICE float shuffle(float value, int lane) {
+  return ptx::as_float(ptx::shuffle(ptx::as_bits(value), lane));
+}
+
+FASTINF_DEVICE float shuffle_xor(float value, int mask) {
+  return ptx::as_float(ptx::shuffle_xor(ptx::as_bits(value), mask));
+}
+
+// Over each aligned run of `kLanes` lanes; all of them get the result.
+template <int kLanes = kWarpSize>
+FASTINF_DEVICE float warp_sum(float value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+  return value;
+}
+
+template <int kLanes = kWarpSize>
+FASTINF_DEVICE float warp_max(float value) {
+#pragma unroll
+  for (int mask = kLanes / 2; mask > 0; mask /= 2) value = fmaxf(value, shuffle_xor(value, mask));
+  return value;
+}
+
+// Every thread gets the result. Each call takes fresh shared memory, so one barrier is enough.
+class BlockSum {
+ public:
+  static constexpr int kFloatsPerCall = kWarpSize;
+
+  FASTINF_DEVICE explicit BlockSum(float* shared) : slots_(shared) {}
+
+  FASTINF_DEVICE float operator()(float value) {
+    value = warp_sum(value);
+    if (lane_id() == 0) slots_[warp_id()] = value;
+    ptx::sync_block();
+    value = lane_id() < warp_count() ? slots_[lane_id()] : 0.f;
+    slots_ += kFloatsPerCall;
+    return warp_sum(value);
+  }
+
+ private:
+  float* slots_;
+};
+
+}  // namespace fastinf::cuda
