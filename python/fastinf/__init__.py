@@ -1,1 +1,33 @@
-"""Hugging Face models on hand-written fused kernels."""
+"""Hugging Face models on hand-written fused CUDA and CPU kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastinf import ops
+    from fastinf.api import explain, replace, restore
+    from fastinf.model.spec import ModelSpec
+    from fastinf.policies import Policy
+
+__all__ = ["ModelSpec", "Policy", "explain", "ops", "replace", "restore"]
+
+# Names load on first use, so that fastinf-report can start where torch or the kernels cannot.
+_HOMES = {
+    "ModelSpec": "fastinf.model.spec",
+    "Policy": "fastinf.policies",
+    "explain": "fastinf.api",
+    "replace": "fastinf.api",
+    "restore": "fastinf.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("ops", "policies"):
+        return import_module(f"fastinf.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'fastinf' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

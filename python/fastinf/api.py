@@ -1,0 +1,81 @@
+"""The public functions on models."""
+
+import warnings
+from collections import Counter
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from fastinf.hf import surgery
+from fastinf.hf.backbone import Backbone
+from fastinf.hf.explanation import Explanation
+from fastinf.hf.generate import Generate
+from fastinf.model.spec import Unsupported
+from fastinf.policies.base import families, policy_for
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def replace(model: Model, *, dtype: torch.dtype | None = None, strict: bool = False) -> Model:
+    """Makes every supported backbone in `model` run on the fused kernels, in place.
+
+    `dtype` converts the weights first. A model or a call that the kernels cannot honour runs on
+    the stock forward, with one warning for each reason; with `strict` it raises a RuntimeError.
+    """
+    _check_is_module(model)
+    if dtype is not None:
+        surgery.convert(model, dtype)
+    surgery.install(model, strict=strict)
+    for name, reason in explain(model).declined.items():
+        if strict:
+            restore(model)
+            raise Unsupported(f"fastinf (strict=True) cannot replace {name}, for {reason}")
+        warnings.warn(f"fastinf: {name} keeps its stock forward, for {reason}", stacklevel=2)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undoes `replace`, but for its change of dtype."""
+    _check_is_module(model)
+    surgery.uninstall(model)
+    return model
+
+
+def explain(model: nn.Module) -> Explanation:
+    """What is replaced, how many calls ran fused, and the reason for each thing declined."""
+    _check_is_module(model)
+    found = Explanation()
+    fallbacks: Counter[str] = Counter()
+    stock_generations: Counter[str] = Counter()
+    for path, module in model.named_modules():
+        name = f"{path} ({type(module).__name__})" if path else type(module).__name__
+        if generate := Generate.find(module):
+            found.native_generations += generate.native_calls
+            stock_generations += generate.stock_calls
+        if backbone := Backbone.find(module):
+            found.fused_calls += backbone.fused_calls
+            fallbacks += backbone.fallbacks
+            try:
+                plan = backbone.plan_for_inference()
+            except Unsupported as obstacle:
+                found.declined[name] = str(obstacle)
+            else:
+                runner = plan.runner
+                found.replaced_layers += runner.spec.layers
+                found.replaced[name] = f"{plan.policy.family}, {runner.dtype} on {runner.device}"
+        elif hasattr(module, "config") and policy_for(module):
+            found.declined[name] = "want of a call to fastinf.replace"
+    if not found.replaced and not found.declined:
+        supported = ", ".join(families())
+        found.declined[type(model).__name__] = f"want of a supported backbone ({supported})"
+    found.fallbacks, found.stock_generations = dict(fallbacks), dict(stock_generations)
+    return found
+
+
+def _check_is_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"expected a torch.nn.Module, found {type(model).__name__}; "
+            "for a pipeline, pass its .model"
+        )

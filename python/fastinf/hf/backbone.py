@@ -1,0 +1,170 @@
+"""The override of a backbone's forward: fused where that is right, stock where it is not."""
+
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastinf.hf.override import Override
+from fastinf.hf.plan import Plan
+from fastinf.hf.selfcheck import checked_plan
+from fastinf.hf.watch import Watch, check_modes
+from fastinf.model.runner import Runner
+from fastinf.model.spec import Unsupported
+from fastinf.model.weights import separate
+from fastinf.policies.base import policy_for
+from fastinf.policies.binding import bind
+
+# Any other is the user's own function, which may compute anything.
+_STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
+
+
+class Backbone(Override):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.strict = False
+        self._fused_names: set[str] = set()
+        self._start()
+
+    def _start(self) -> None:
+        self.fused_calls = 0
+        self.fallbacks: Counter[str] = Counter()
+        self._lock = threading.RLock()
+        # The plan, or the reason that there is none, for the model as the watch last saw it.
+        self._state: tuple[Watch, Plan | str | None] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("module", "previous", "strict", "_fused_names")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.stock(*args, **kwargs)
+        try:
+            output = self.plan()(*args, **kwargs)
+        except Unsupported as obstacle:
+            self._fall_back(str(obstacle))
+        else:
+            self.count_fused(1)
+            return output
+        return self.stock(*args, **kwargs)
+
+    def plan(self) -> Plan:
+        """The plan for a call made now; raises `Unsupported` if there is none."""
+        state = self._state
+        if state is None or state[1] is None or state[0].changed():
+            state = self._refresh()
+        watch, plan = state
+        if not isinstance(plan, Plan):
+            raise Unsupported(plan)
+        watch.check()
+        check_modes(plan.runner.device)
+        return plan
+
+    def plan_for_inference(self) -> Plan:
+        """The plan that a call in eval mode and without gradients would get."""
+        training = [module for module in self.module.modules() if module.training]
+        try:
+            for module in training:
+                module.training = False
+            with torch.no_grad():
+                return self.plan()
+        finally:
+            for module in training:
+                module.training = True
+
+    def count_fused(self, calls: int) -> None:
+        with self._lock:
+            self.fused_calls += calls
+
+    def is_planned_for(self, tensor: Tensor) -> bool:
+        runner = self._runner()
+        return runner is not None and (runner.dtype, runner.device) == (tensor.dtype, tensor.device)
+
+    def release_if_moved_by(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if runner := self._runner():
+            probe = torch.empty(0, dtype=runner.dtype, device=runner.device)
+            if convert(probe) is not probe:
+                self._state = None
+
+    def uninstall(self) -> None:
+        super().uninstall()
+        self._state = None
+        self._separate()
+
+    def _runner(self) -> Runner | None:
+        _, plan = self._state or (None, None)
+        return plan.runner if isinstance(plan, Plan) else None
+
+    def _refresh(self) -> tuple[Watch, Plan | str | None]:
+        with self._lock:
+            if self._state is None or self._state[0].changed():
+                self._state = (Watch(self.module), None)
+            if self._state[1] is None:
+                self._state[0].check()
+                check_modes(self.module.device)
+                plan = self._build()
+                self._state = (Watch(self.module), plan)  # fusing has moved weights
+            return self._state
+
+    @torch.no_grad()
+    def _build(self) -> Plan | str:
+        try:
+            return self._checked_plan()
+        except torch.OutOfMemoryError:
+            raise
+        except Unsupported as obstacle:
+            reason = str(obstacle)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            reason = f"an error while preparing the model ({type(error).__name__}: {error})"
+        self._separate()
+        return reason
+
+    def _checked_plan(self) -> Plan:
+        config, policy_class = self.module.config, policy_for(self.module)
+        if policy_class is None:
+            raise Unsupported("a backbone whose policy has not been imported")
+        if self.previous is not None:
+            raise Unsupported("a wrapped forward, as from device_map or offloading")
+        if not str(config._attn_implementation).startswith(_STANDARD_ATTENTION):
+            raise Unsupported(f"the attention implementation {config._attn_implementation!r}")
+        policy = policy_class(self.module)
+        spec = policy.spec()
+        if getattr(config, "is_causal", None) not in (None, spec.causal):
+            raise Unsupported(f"the config option is_causal={config.is_causal}")
+        return checked_plan(policy, Runner(spec, bind(policy, spec, self._fused_names)))
+
+    def _separate(self) -> None:
+        for name, parameter in self.module.named_parameters():
+            # An adapter added since has moved the weight to its `base_layer`.
+            if name.replace(".base_layer", "") in self._fused_names:
+                separate(parameter)
+        self._fused_names.clear()
+
+    def _fall_back(self, reason: str) -> None:
+        name = type(self.module).__name__
+        if self.strict:
+            raise Unsupported(f"fastinf (strict=True) cannot run {name} with {reason}") from None
+        with self._lock:
+            self.fallbacks[reason] += 1
+            first = self.fallbacks[reason] == 1
+        if first:
+            warnings.warn(f"fastinf: {name} runs its stock forward, for {reason}", stacklevel=3)
+
+
+class Conversion(Override):
+    """What `.to()` calls on a backbone. The plan must not keep the old weights alive."""
+
+    method = "_apply"
+
+    def __call__(self, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        if backbone := Backbone.find(self.module):
+            backbone.release_if_moved_by(convert)
+        return self.stock(convert, *args, **kwargs)

@@ -1,0 +1,201 @@
+"""The override of `generate`: stock prepares the call and prefills, and our loop does the rest."""
+
+import threading
+from collections import Counter
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig, GenerationMode
+
+from fastinf.hf.backbone import Backbone
+from fastinf.hf.head import head_weights
+from fastinf.hf.override import Override
+from fastinf.hf.padding import read_by
+from fastinf.hf.plan import CACHE, Plan
+from fastinf.hf.sampling import Sampler
+from fastinf.hf.watch import has_hooks, hook_tables
+from fastinf.model.batch import Integers, spans, to_host
+from fastinf.model.decoding import Prompt, decoding
+from fastinf.model.spec import Unsupported
+from fastinf.policies.base import runs_as
+
+# Composite models that, after the prefill, are just their language model and its head.
+_COMPOSITES = ("LlavaForConditionalGeneration",)
+
+# transformers keeps these from a custom loop, or has a loop of its own for them.
+_STOCK_ARGUMENTS = ("assistant_model", "custom_generate", "synced_gpus", "tokenizer")
+
+_STEP_ARGUMENTS = {"attention_mask", "position_ids", CACHE, "use_cache", "logits_to_keep"}
+_PREFILL_ARGUMENTS = {"inputs_embeds", "pixel_values", "image_sizes", "mm_encoder_outputs"}
+
+_counting = threading.Lock()
+
+
+class _Declined(Exception):
+    """Leaves stock's `generate` before anything has run, so that it can start again."""
+
+
+class Generate(Override):
+    method = "generate"
+
+    backbone: Backbone
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self.native_calls = 0
+        self.stock_calls: Counter[str] = Counter()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"native_calls": 0, "stock_calls": Counter()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self.stock(*args, **kwargs)
+        with read_by("generate"):
+            reason = self._evident_obstacle(args, kwargs)
+            if reason is None:
+                # The streamer hears nothing until our loop has accepted the call.
+                loop = partial(self._loop, kwargs.get("streamer"))
+                try:
+                    return self.stock(*args, **kwargs | {"streamer": None, "custom_generate": loop})
+                except _Declined as declined:
+                    reason = str(declined)
+            with _counting:
+                self.stock_calls[reason] += 1
+            return self.stock(*args, **kwargs)
+
+    def _evident_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        for name in _STOCK_ARGUMENTS:
+            if kwargs.get(name) is not None and kwargs[name] is not False:
+                return f"the argument {name}"
+        if (kwargs.get("num_beams") or 1) > 1:
+            return "beam search"
+        if len(args) > 4 or kwargs.get("cache_implementation") == "paged":
+            return "an unusual call"
+        model = self.module
+        if self.previous or not type(model).generate.__module__.startswith("transformers."):
+            return "a custom generate"
+        return None
+
+    def _loop(
+        self,
+        streamer: Any,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: GenerationConfig,
+        **model_kwargs: Any,
+    ) -> Any:
+        config, (batch, length) = generation_config, input_ids.shape
+        try:
+            plan = self.backbone.plan()
+            runner = plan.runner
+            head = head_weights(model.get_output_embeddings(), runner.dtype, runner.device)
+            self._check_model(plan)
+            _check_settings(plan, config, input_ids, model_kwargs)
+            padding, last_positions = _read_prompt(plan, input_ids, model_kwargs)
+        except Unsupported as obstacle:
+            raise _Declined(str(obstacle)) from None
+
+        sampler = Sampler(
+            config, logits_processor, stopping_criteria, streamer, length, head.weight
+        )
+        steps, table = sampler.max_steps, runner.weights.positions
+        if table is not None:
+            steps = min(steps, len(table) - int(last_positions.max()))
+        if streamer is not None:
+            streamer.put(input_ids.cpu())
+
+        first = not config.is_assistant
+        logits = model._prefill(input_ids, config, model_kwargs, first).logits[:, -1]
+        cache = model_kwargs[CACHE]
+        past = cache.get_seq_length()
+        store = plan.cache.open(cache, batch, past, 0)
+        prompt = Prompt(input_ids, store, padding, last_positions)
+        cap = runner.spec.logit_cap if runs_as(model, plan.policy.causal_lm) else None
+        with decoding(runner, head, prompt, steps, sampler.stop_ids, sampler.pad_id) as decoder:
+            taken, ended = sampler.run(decoder, logits, steps, cap, may_lag=runner.asynchronous)
+            sequences = decoder.ids(taken)
+        store.length = past + taken - 1
+        plan.cache.publish(cache, store)
+
+        self.backbone.count_fused(taken - 1)
+        with _counting:
+            self.native_calls += 1
+        if table is not None and not ended and taken < sampler.max_steps:
+            raise IndexError(f"position {len(table)} is out of range: the model has {len(table)}")
+        if streamer is not None:
+            streamer.end()
+        if not config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(
+            sequences=sequences, scores=sampler.scores, logits=sampler.logits, **{CACHE: cache}
+        )
+
+    def _check_model(self, plan: Plan) -> None:
+        """Our loop skips the modules around the backbone, so they must add nothing to a step."""
+        model, backbone = self.module, self.backbone.module
+        if not any(runs_as(model, name) for name in (plan.policy.causal_lm, *_COMPOSITES)):
+            raise Unsupported(f"the model class {type(model).__name__}")
+        for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
+            if not getattr(model, name).__module__.startswith("transformers."):
+                raise Unsupported(f"a custom {name}")
+        around = {model, model.base_model, backbone, model.get_output_embeddings()}
+        if backbone is not model.base_model and backbone not in model.base_model.children():
+            raise Unsupported("a backbone that has been swapped")
+        forwards = [vars(module)["forward"] for module in around if "forward" in vars(module)]
+        if any(not isinstance(forward, Override) or forward.previous for forward in forwards):
+            raise Unsupported("a wrapped forward")
+        if has_hooks(hook_tables(around)):
+            raise Unsupported("forward hooks")
+
+
+def _check_settings(
+    plan: Plan, config: GenerationConfig, input_ids: Tensor, model_kwargs: dict[str, Any]
+) -> None:
+    mode = config.get_generation_mode()
+    if mode not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        raise Unsupported(mode.value.replace("_", " "))
+    for option in ("output_attentions", "output_hidden_states"):
+        if getattr(config, option):
+            raise Unsupported(option)
+    if not config.use_cache or not plan.runner.spec.causal:
+        raise Unsupported("generation without a causal cache")
+    for name in model_kwargs.keys() - _STEP_ARGUMENTS - _PREFILL_ARGUMENTS:
+        if model_kwargs[name] is not None:
+            raise Unsupported(f"the argument {name}")
+    if input_ids.device != plan.runner.device:
+        raise Unsupported("input_ids on another device than the model")
+    restart = plan.policy.restart_length
+    if restart and plan.cache.length(model_kwargs.get(CACHE)) <= restart < config.max_length:
+        raise Unsupported(f"a length limit above {restart}, where the model starts a new cache")
+
+
+def _read_prompt(
+    plan: Plan, input_ids: Tensor, model_kwargs: dict[str, Any]
+) -> tuple[Integers, Integers]:
+    """Each row's left padding and last position."""
+    batch, past = len(input_ids), plan.cache.length(model_kwargs.get(CACHE))
+    mask, positions = model_kwargs.get("attention_mask"), model_kwargs.get("position_ids")
+    if any(
+        t is not None and (t.dim() != 2 or t.device != input_ids.device) for t in (mask, positions)
+    ):
+        raise Unsupported("a mask or positions that are not 2-D on the model's device")
+    if positions is None and not plan.runner.spec.alibi:
+        raise Unsupported("a model that takes no position_ids")
+    mask, last = to_host([mask, None if positions is None else positions[:, -1]])
+
+    padding = np.zeros(batch, np.int64)
+    if mask is not None:
+        given = model_kwargs.get("inputs_embeds")
+        tokens = (input_ids if given is None else given).shape[1]
+        if mask.shape not in ((batch, tokens), (batch, past + tokens)) or mask.shape[1] <= past:
+            raise Unsupported("an attention mask that does not cover the cache and the prompt")
+        padding, stop = spans(mask)
+        if (stop != mask.shape[1]).any():
+            raise Unsupported("generating from right padding")
+    return padding, np.broadcast_to(0 if last is None else last, batch)

@@ -1,0 +1,55 @@
+"""The language-model head on the linear kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastinf.hf.override import Override
+from fastinf.hf.watch import check_modes
+from fastinf.model.spec import Unsupported
+from fastinf.model.weights import Linear
+from fastinf.ops._kernels import Kernels
+
+
+def head_weights(head: Any, dtype: torch.dtype, device: torch.device) -> Linear:
+    """Read at every call, so that tying, resizing and loading need no notice."""
+    if type(head) is not nn.Linear:
+        raise Unsupported("a head that is not a plain linear layer")
+    weight, bias = head.weight, head.bias
+    for part in (weight,) if bias is None else (weight, bias):
+        if type(part) is not nn.Parameter or not part.is_contiguous():
+            raise Unsupported("a head that is not a plain linear layer")
+        if (part.dtype, part.device) != (dtype, device):
+            raise Unsupported("a head of another dtype or device than the backbone")
+    return Linear(weight.data, None if bias is None else bias.data)
+
+
+class Head(Override):
+    """`backbone` decides: the head is fused only in a model whose kernels have proved right."""
+
+    backbone: Any = None
+
+    def __call__(self, input: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or (linear := self._weights(input)) is None:
+            return self.stock(input)
+        out = input.new_empty(*input.shape[:-1], len(linear.weight))
+        rows = input.flatten(0, -2)
+        rows = rows if rows.stride(1) == 1 else rows.contiguous()
+        Kernels(input.device).linear(out.flatten(0, -2), rows.detach(), *linear)
+        return out
+
+    def _weights(self, input: Tensor) -> Linear | None:
+        if self.previous or type(input) is not Tensor or input.dim() < 2:
+            return None
+        if not self.backbone.is_planned_for(input):
+            return None
+        if torch.is_grad_enabled() and any(
+            tensor.requires_grad for tensor in (input, *self.module.parameters())
+        ):
+            return None
+        try:
+            check_modes(input.device)
+            return head_weights(self.module, input.dtype, input.device)
+        except Unsupported:
+            return None

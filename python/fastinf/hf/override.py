@@ -1,0 +1,61 @@
+"""A method replaced on one module, by an object that survives deepcopy and pickle."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from torch import nn
+
+Kind = TypeVar("Kind", bound="Override")
+
+
+class Override:
+    method: ClassVar[str] = "forward"
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module: Any = module
+        self.previous: Callable[..., Any] | None = vars(module).get(self.method)
+
+    @classmethod
+    def find(cls: type[Kind], module: nn.Module) -> Kind | None:
+        # Under any name: accelerate's hooks move `forward` to `_old_forward`.
+        return next((value for value in vars(module).values() if isinstance(value, cls)), None)
+
+    @classmethod
+    def install(cls: type[Kind], module: nn.Module) -> Kind:
+        override = cls.find(module)
+        if override is None:
+            override = vars(module)[cls.method] = cls(module)
+        return override
+
+    def uninstall(self) -> None:
+        attributes = vars(self.module)
+        for name in [name for name, value in attributes.items() if value is self]:
+            if name == self.method and self.previous is None:
+                del attributes[name]
+            else:
+                attributes[name] = self.previous or self._unbound().__get__(self.module)
+
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if self.previous is not None:
+            return self.previous(*args, **kwargs)
+        return self._unbound()(self.module, *args, **kwargs)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """transformers reads a method's parameters to decide what to pass it."""
+        return bound_signature(self._unbound())
+
+    @property
+    def __name__(self) -> str:
+        return self.method
+
+    def _unbound(self) -> Callable[..., Any]:
+        return getattr(type(self.module), self.method)
+
+
+@cache
+def bound_signature(function: Callable[..., Any]) -> inspect.Signature:
+    signature = inspect.signature(function)
+    return signature.replace(parameters=list(signature.parameters.values())[1:])

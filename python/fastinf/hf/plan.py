@@ -1,0 +1,189 @@
+"""A backbone's `forward` on the stack: transformers' arguments in, its output class out."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicCache
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.utils import ModelOutput, output_capturing
+
+from fastinf.hf.cache import CacheAdapter
+from fastinf.hf.override import bound_signature
+from fastinf.hf.padding import check_unread
+from fastinf.model.batch import Batch, Integers, pack, to_host
+from fastinf.model.runner import Runner
+from fastinf.model.spec import Unsupported
+from fastinf.policies.base import Policy
+
+# transformers renamed `past_key_values`, and still takes the old name.
+CACHE = (
+    "cache" if "cache" in {f.name for f in fields(BaseModelOutputWithPast)} else "past_key_values"
+)
+
+_INDICES = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+_INPUTS = {*_INDICES, "inputs_embeds", CACHE, "use_cache"}
+_FLAGS = {"output_hidden_states", "output_attentions", "return_dict"}
+# Callers hand these down to every backbone, and one that does not name them ignores them.
+_BYSTANDERS = {
+    "cache_position",
+    "ignore_index",
+    "logits_to_keep",
+    "num_items_in_batch",
+    "position_ids",
+    "shift_labels",
+    "token_type_ids",
+    "use_cache",
+}
+
+
+class Plan:
+    """`example` is an output of the stock forward, which shows what ours must look like."""
+
+    def __init__(self, policy: Policy, runner: Runner, example: ModelOutput) -> None:
+        self.policy, self.runner = policy, runner
+        self._output_class = type(example)
+        cache = example.get(CACHE)
+        cached_heads = runner.spec.kv_heads if cache is None else cache.layers[0].keys.shape[1]
+        self.cache = CacheAdapter(runner, cached_heads // runner.spec.kv_heads)
+
+        self._parameters = list(bound_signature(type(policy.model).forward).parameters)[:-1]
+        self._honoured = {*_INPUTS, *policy.embed_arguments}.intersection(self._parameters) | _FLAGS
+        if policy.encoder:
+            self._honoured -= {CACHE, "use_cache"}
+        # Where types share the table of words, they count only when given.
+        self._always_typed = policy.types not in (None, policy.words)
+        config = policy.config
+        self._defaults = {name: getattr(config, name) for name in _FLAGS}
+        self._defaults["use_cache"] = not policy.encoder and config.use_cache
+        tie = getattr(config, "tie_last_hidden_states", None)
+        self._ties_last_state = policy.final_norm_in_states if tie is None else tie
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Raises `Unsupported` only while the caller's cache is still as it was."""
+        arguments = self._bind(args, kwargs)
+        wanted = self._wanted_states(arguments["output_hidden_states"])
+        cache = arguments.get(CACHE)
+        if cache is None and arguments["use_cache"]:
+            cache = DynamicCache(config=self.policy.config)
+        past = 0 if cache is None else self.cache.length(cache)
+
+        embeds = self.policy.embed(arguments)
+        size = self._size(arguments.get("input_ids"), embeds)
+        batch = self._pack(arguments, size, past, cached=cache is not None)
+        store = None if cache is None else self.cache.open(cache, size[0], past, size[1])
+        if store and batch.places is not None:
+            store.slots(past, past + size[1]).zero_()  # stock may read the padding later
+
+        states: list[Tensor] | None = [] if wanted else None
+        flat_embeds = None if embeds is None else embeds.flatten(0, 1)
+        hidden = self.runner.forward(batch, size, store, flat_embeds, states)
+
+        found: dict[str, Any] = self.policy.outputs(hidden, arguments)
+        if states:
+            if self._ties_last_state:
+                states[-1] = hidden
+            found["hidden_states"] = tuple(s if i in wanted else None for i, s in enumerate(states))
+        if store:
+            store.length += size[1]
+            self.cache.publish(cache, store)
+            found[CACHE] = cache
+        output = self._output_class(last_hidden_state=hidden, **found)
+        return output if arguments["return_dict"] else output.to_tuple()
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        given = dict(zip(self._parameters, args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs):
+            raise Unsupported("arguments that do not fit the model's forward")
+        arguments = dict(self._defaults)
+        for name, value in given.items():
+            if name == "past_key_values":
+                name = CACHE
+            if value is not None and name in self._honoured:
+                arguments[name] = value
+            elif value is not None and name not in _BYSTANDERS:
+                raise Unsupported(f"the argument {name}")
+        if arguments["output_attentions"]:
+            raise Unsupported("output_attentions")
+        return arguments
+
+    def _wanted_states(self, request: Any) -> range | set[int]:
+        count = self.runner.spec.layers + 1
+        if not request or request is True:
+            return range(count if request else 0)
+        if not (
+            hasattr(output_capturing, "selected_hidden_states")
+            and self.policy.model._can_record_outputs
+        ):
+            raise Unsupported("a selection of hidden states")
+        selected = output_capturing.selected_hidden_states(request)
+        if not all(-count <= index < count for index in selected):
+            raise Unsupported("a selection of hidden states that the model lacks")
+        return {index % count for index in selected}
+
+    def _size(self, ids: Any, embeds: Any) -> tuple[int, int]:
+        runner, weights = self.runner, self.runner.weights
+        if (ids is None) == (embeds is None):
+            raise Unsupported("a call without exactly one of input_ids and inputs_embeds")
+        given = ids if embeds is None else embeds
+        if not isinstance(given, Tensor) or given.dim() != (2 if embeds is None else 3):
+            raise Unsupported("an input that is not [batch, tokens]")
+        if given.numel() == 0:
+            raise Unsupported("an empty input")
+        if embeds is not None:
+            width = runner.spec.hidden if weights.words is None else weights.words.shape[1]
+            if (embeds.shape[2], embeds.dtype, embeds.device) != (
+                width,
+                runner.dtype,
+                runner.device,
+            ):
+                raise Unsupported("inputs_embeds of another width, dtype or device than the model")
+            if embeds.requires_grad and torch.is_grad_enabled():
+                raise Unsupported("gradients (of the input)")
+        return given.shape[0], given.shape[1]
+
+    def _pack(
+        self, arguments: dict[str, Any], size: tuple[int, int], past: int, *, cached: bool
+    ) -> Batch:
+        weights, columns = self.runner.weights, size[1]
+        ids, mask, positions, types = to_host(
+            [self._index_tensor(name, arguments.get(name), size, past) for name in _INDICES]
+        )
+        if positions is None:
+            positions = self.policy.default_positions(ids, mask, past, columns)
+        elif mask is None and not cached and (np.diff(positions) != 1).any():
+            raise Unsupported("position_ids that pack several sequences into a row")
+        if types is None and self._always_typed:
+            types = np.zeros(size, np.int64)
+
+        batch = pack(size, past, mask, positions, ids, types)
+        if mask is not None and batch.places is not None:
+            check_unread(mask[:, past:], encoder=self.policy.encoder)
+        _check_range("token id", ids, weights.words)
+        _check_range("token type", types, weights.types)
+        _check_range("position", batch.positions, weights.positions)
+        return batch
+
+    def _index_tensor(self, name: str, tensor: Any, size: tuple[int, int], past: int) -> Any:
+        if tensor is None:
+            return None
+        rows, columns = size
+        if name == "attention_mask":
+            if not isinstance(tensor, Tensor) or tensor.shape != (rows, past + columns):
+                raise Unsupported("an attention mask that is not [batch, cached and new tokens]")
+            return (tensor != 0 if tensor.is_floating_point() else tensor).to(self.runner.device)
+        if not isinstance(tensor, Tensor) or tensor.shape not in (size, (1, columns)):
+            raise Unsupported(f"{name} that are not [batch, tokens]")
+        if tensor.dtype not in (torch.int64, torch.int32) or tensor.device != self.runner.device:
+            raise Unsupported(f"{name} that are not integers on the model's device")
+        return tensor
+
+
+def _check_range(what: str, indices: Integers | None, table: Tensor | None) -> None:
+    if indices is not None and table is not None:
+        # As unsigned, a negative index is a very large one.
+        worst = indices.flat[indices.view(np.uint64).argmax()]
+        if not 0 <= worst < table.shape[0]:
+            raise IndexError(f"{what} {worst} is out of range: the model has {table.shape[0]}")

@@ -1,0 +1,136 @@
+"""The native loop for greedy search and sampling, with stock's processors and criteria."""
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import generation
+from transformers.generation import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+
+from fastinf.model.decoding import Decoder, LateReader
+
+_MIN_LENGTHS = (generation.MinLengthLogitsProcessor, generation.MinNewTokensLengthLogitsProcessor)
+
+# These keep no state and run no user code, so a step past the end does them no harm.
+_PURE = (
+    *_MIN_LENGTHS,
+    generation.EpsilonLogitsWarper,
+    generation.EtaLogitsWarper,
+    generation.InfNanRemoveLogitsProcessor,
+    generation.LogitNormalization,
+    generation.MinPLogitsWarper,
+    generation.RepetitionPenaltyLogitsProcessor,
+    generation.SuppressTokensLogitsProcessor,
+    generation.TemperatureLogitsWarper,
+    generation.TopKLogitsWarper,
+    generation.TopPLogitsWarper,
+    generation.TypicalLogitsWarper,
+)
+
+
+class Sampler:
+    """One generation's settings, and what it has collected."""
+
+    def __init__(
+        self,
+        config: GenerationConfig,
+        processors: LogitsProcessorList,
+        criteria: StoppingCriteriaList,
+        streamer: Any,
+        prompt_length: int,
+        head: Tensor,
+    ) -> None:
+        self._processors, self._streamer, self._sampling = processors, streamer, config.do_sample
+        collects = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if collects and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if collects and config.output_logits else None
+
+        # The kernel that picks a token also sees the stop ids, and the host counts the steps.
+        self.max_steps = sys.maxsize
+        self.stop_ids: list[int] = []
+        self._criteria = StoppingCriteriaList()
+        for criterion in criteria:
+            if type(criterion) is generation.MaxLengthCriteria:
+                self.max_steps = min(self.max_steps, max(criterion.max_length - prompt_length, 1))
+            elif type(criterion) is generation.EosTokenCriteria:
+                self.stop_ids += criterion.eos_token_id.flatten().tolist()
+            else:
+                self._criteria.append(criterion)
+        self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self.pad_id = int(config._pad_token_tensor) if self._pads else 0
+
+        # Where a minimum length is all there is to do, the logits need no float32 copy.
+        self._plain = not self._sampling and self.scores is None and self.logits is None
+        self._plain &= all(type(processor) in _MIN_LENGTHS for processor in processors)
+        self._bans: list[tuple[int, Tensor]] = []
+        self._first_stop = 0  # no row can end before this step
+        # `min_new_tokens` makes two processors with the same ids; sorted, the longer ban stays.
+        bans = sorted(_ban(processor, prompt_length) for processor in processors if self._plain)
+        for ids, steps in dict(bans).items():
+            known = [token for token in ids if 0 <= token < len(head)]
+            self._bans.append((steps, torch.tensor(known, dtype=torch.int64, device=head.device)))
+            if set(ids) >= set(self.stop_ids) and not self._criteria:
+                self._first_stop = max(self._first_stop, steps)
+
+    def run(
+        self, decoder: Decoder, logits: Tensor, steps: int, cap: float | None, *, may_lag: bool
+    ) -> tuple[int, bool]:
+        """Takes up to `steps` tokens. Returns how many count, and whether every row has ended."""
+        pure = not self._criteria and all(type(p) in _PURE for p in self._processors)
+        reader = LateReader(logits.device, lag=int(may_lag and pure))
+        # Without a stop id, stock lets a row that has ended run on rather than pad it.
+        ends = decoder.lengths if self._pads else torch.zeros_like(decoder.lengths)
+        watched = (ends, decoder.tokens) if self._streamer is not None else (ends,)
+        can_end = bool(self.stop_ids or self._criteria)
+        while True:
+            self._choose(decoder, logits)
+            if self._criteria:
+                ended = self._criteria(decoder.ids(decoder.steps), self.scores)
+                ends.masked_fill_(ended & (ends == 0), decoder.steps)
+            if self._streamer is not None or (can_end and decoder.steps > self._first_stop):
+                reader.request(*watched)
+            for seen, *tokens in reader.collect(drain=decoder.steps == steps):
+                if tokens:
+                    self._streamer.put(tokens[0])
+                if all(lengths := seen.tolist()):
+                    return self._keep(max(lengths)), True
+            if decoder.steps == steps:
+                return steps, False
+            logits = decoder.step()
+            if cap:
+                logits.div_(cap).tanh_().mul_(cap)
+
+    def _choose(self, decoder: Decoder, logits: Tensor) -> None:
+        if self._plain:
+            for steps, ids in self._bans:
+                if decoder.steps < steps:
+                    logits.index_fill_(1, ids, -math.inf)
+            decoder.advance(logits)
+            return
+        raw = logits.to(torch.float32, copy=True)
+        scores = self._processors(decoder.ids(decoder.steps), raw)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (raw,)
+        if self._sampling:
+            decoder.tokens.copy_(torch.multinomial(scores.softmax(-1), 1).squeeze(1))
+        else:
+            torch.argmax(scores, -1, out=decoder.tokens)
+        decoder.advance(None)
+
+    def _keep(self, steps: int) -> int:
+        self.scores = self.scores and self.scores[:steps]
+        self.logits = self.logits and self.logits[:steps]
+        return steps
+
+
+def _ban(processor: Any, prompt_length: int) -> tuple[tuple[int, ...], int]:
+    """The ids that a minimum length forbids, and for how many steps."""
+    if type(processor) is generation.MinLengthLogitsProcessor:
+        length = processor.min_length
+    else:
+        length = processor.prompt_length_to_skip + processor.min_new_tokens
+    return tuple(processor.eos_token_id.flatten().tolist()), length - prompt_length

@@ -1,0 +1,116 @@
+"""A plan is used only after it has matched the stock forward on a short made-up input.
+
+How far two right answers may differ depends on the dtype, the depth and the weights. So stock runs
+twice, once with rounding-sized noise on each layer's input, and its own spread sets the tolerance.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastinf.hf.override import bound_signature
+from fastinf.hf.plan import CACHE, Plan
+from fastinf.model.runner import Runner
+from fastinf.model.spec import Unsupported
+from fastinf.policies.base import Policy
+
+_TOKENS = 8
+_PADDING = 2
+_ALLOWED_SPREADS = 3
+
+
+def checked_plan(policy: Policy, runner: Runner) -> Plan:
+    model, generator = policy.model, torch.Generator().manual_seed(0)
+    inputs = _example(policy, runner, generator)
+    expected = type(model).forward(model, **inputs)
+    with _noisy_layers(policy, _noise_level(runner), generator):
+        disturbed = type(model).forward(model, **inputs).last_hidden_state
+
+    plan = Plan(policy, runner, expected)
+    reference = expected.last_hidden_state
+    real = inputs.get("attention_mask", torch.ones_like(reference[..., 0])).bool()
+    spread = _distances(disturbed, reference)[real].max()
+    if not spread.isfinite():
+        raise Unsupported("a stock forward that is not finite on the self-check's input")
+    allowed = _ALLOWED_SPREADS * max(spread.item(), _noise_level(runner))
+
+    for name, columns, hidden in _fused_passes(plan, inputs):
+        error = _distances(hidden, reference[:, columns])[real[:, columns]].mean().item()
+        if not error <= allowed:
+            raise Unsupported(
+                f"a failed self-check: {name} differs from stock by {error:.2g} of the output's "
+                f"size, where rounding explains {allowed:.2g}"
+            )
+    runner.forget()
+    return plan
+
+
+def _example(policy: Policy, runner: Runner, generator: torch.Generator) -> dict[str, Any]:
+    weights, config = runner.weights, policy.config
+    flags = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+    if weights.words is None:
+        side = config.image_size
+        size = (side, side) if isinstance(side, int) else side
+        pixels = torch.randn(1, config.num_channels, *size, generator=generator, device="cpu")
+        return {"pixel_values": pixels.to(runner.device, runner.dtype), **flags}
+
+    tokens = _TOKENS if weights.positions is None else min(_TOKENS, len(weights.positions) - 2)
+    ids = torch.randint(len(weights.words), (2, tokens), generator=generator, device="cpu")
+    mask = torch.ones_like(ids)
+    mask[1, slice(-_PADDING, None) if policy.encoder else slice(_PADDING)] = 0
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    ropes = [layer.rope for layer in weights.layers if layer.rope]
+    if ropes and "position_ids" in bound_signature(type(policy.model).forward).parameters:
+        # Far-apart positions turn the slow frequencies too, which is where scalings differ.
+        reach = min(rope.limit or config.max_position_embeddings for rope in ropes)
+        inputs["position_ids"] = torch.arange(tokens)[None] * max(min(reach // tokens, 64), 1)
+    on_device = {name: tensor.to(runner.device) for name, tensor in inputs.items()}
+    return {**on_device, **flags, **({} if policy.encoder else {"use_cache": True})}
+
+
+def _fused_passes(plan: Plan, inputs: dict[str, Any]) -> Iterator[tuple[str, slice, Tensor]]:
+    if plan.policy.encoder or not plan.runner.spec.causal:
+        yield "a forward pass", slice(None), plan(**inputs).last_hidden_state
+        return
+    cache = None
+    for name, columns in (("prefill", slice(-1)), ("a decode step", slice(-1, None))):
+        part = {k: v[:, columns] if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        part["attention_mask"] = inputs["attention_mask"][:, : columns.stop]
+        output = plan(**part, **{CACHE: cache})
+        cache = output[CACHE]
+        yield name, columns, output.last_hidden_state
+
+
+def _noise_level(runner: Runner) -> float:
+    if runner.dtype != torch.float32:
+        return torch.finfo(runner.dtype).eps
+    # The order of a sum costs float32 far more than one rounding, and torch may be set to trade
+    # its products' precision for speed.
+    backend = torch.backends.cuda if runner.device.type == "cuda" else torch.backends.mkldnn
+    return {"tf32": 2**-10, "bf16": 2**-7}.get(backend.matmul.fp32_precision, 2**-16)
+
+
+@contextmanager
+def _noisy_layers(policy: Policy, level: float, generator: torch.Generator) -> Iterator[None]:
+    thread = threading.get_ident()
+
+    def disturb(layer: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if threading.get_ident() != thread or not args:
+            return None
+        noise = torch.randn(args[0].shape, generator=generator, dtype=torch.float32, device="cpu")
+        return ((args[0] * (1 + level * noise).to(args[0].device)).to(args[0].dtype), *args[1:])
+
+    with ExitStack() as hooks:
+        for layer in policy.model.get_submodule(policy.layers):
+            hooks.enter_context(layer.register_forward_pre_hook(disturb))
+        yield
+
+
+def _distances(found: Tensor, reference: Tensor) -> Tensor:
+    """For each token, relative to its size."""
+    size = reference.float().norm(dim=-1).clamp(min=torch.finfo(torch.float32).tiny)
+    return (found.float() - reference.float()).norm(dim=-1) / size

@@ -1,0 +1,62 @@
+"""Puts the overrides on a model, and takes them off."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from fastinf.hf.backbone import Backbone, Conversion
+from fastinf.hf.generate import Generate
+from fastinf.hf.head import Head
+from fastinf.hf.override import Override, bound_signature
+from fastinf.hf.padding import TaskForward
+from fastinf.ops._kernels import DTYPES
+from fastinf.policies.base import policy_for
+
+
+def install(model: nn.Module, *, strict: bool) -> None:
+    """Overrides every backbone that has a policy, and the task models around them."""
+    owners = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    for module in owners:
+        if policy_for(module):
+            Backbone.install(module).strict = strict
+            Conversion.install(module)
+    for module in owners:
+        inside = [Backbone.find(part) for part in module.modules() if part in owners]
+        if inside[0] is None and any(inside):
+            _install_around(module, [backbone for backbone in inside if backbone])
+
+
+def _install_around(model: Any, backbones: list[Backbone]) -> None:
+    if {"labels", "start_positions"} & set(bound_signature(type(model).forward).parameters):
+        TaskForward.install(model)
+    language_model = backbones[-1]  # in a composite, it follows the towers that feed it
+    head = model.get_output_embeddings()
+    if type(head) is nn.Linear:
+        Head.install(head).backbone = language_model
+    if isinstance(model, GenerationMixin):
+        Generate.install(model).backbone = language_model
+
+
+def uninstall(model: nn.Module) -> None:
+    for module in model.modules():
+        while override := Override.find(module):
+            override.uninstall()
+
+
+def convert(model: nn.Module, dtype: torch.dtype) -> None:
+    """As loading in `dtype` would: unlike `.to()`, this spares computed buffers such as RoPE's."""
+    if dtype not in DTYPES:
+        raise ValueError(f"dtype is {dtype!r}, expected torch.float32, float16 or bfloat16")
+    if any(getattr(module, "is_quantized", False) for module in model.modules()):
+        raise ValueError("a quantised model cannot change dtype: leave dtype=None")
+    computed = {
+        id(module._buffers.get(name))
+        for module in model.modules()
+        for name in module._non_persistent_buffers_set
+    }
+    model._apply(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in computed else t)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config.dtype = dtype

@@ -1,0 +1,1 @@
+"""The one transformer stack. It knows no model family and nothing of transformers."""

@@ -1,0 +1,85 @@
+"""What a model computes, as data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Literal, get_args
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fastinf.ops._operands import Activation, NormKind
+
+Residual = Literal["pre", "parallel", "post", "normed"]
+
+
+class Unsupported(RuntimeError):
+    """The fused path cannot honour a model or a call. The message names what stands in the way."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Rotary positions over the first ``2 * len(frequencies)`` elements of each head."""
+
+    frequencies: Tensor  # float32
+    scale: float = 1.0
+    interleaved: bool = False
+    # Some scalings change the frequencies once a pass reaches beyond `limit` positions.
+    limit: int | None = None
+    stretch: Callable[[int], Tensor] | None = None
+
+    def frequencies_for(self, reach: int) -> Tensor:
+        if self.stretch and self.limit and reach > self.limit:
+            return self.stretch(reach)
+        return self.frequencies
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The options of the stack. `scale`, `window` and `rope` take one value, or one for each layer.
+
+    `residual` says where a layer's two norms stand, for attention and the MLP alike:
+
+    - "pre": ``x + f(norm(x))``
+    - "parallel": the same, but the MLP reads the layer's input
+    - "post": ``norm(x + f(x))``
+    - "normed": ``norm(x) + f(norm(x))``
+    """
+
+    _: KW_ONLY
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int = 0  # by default, `heads`
+    head_dim: int = 0  # by default, `hidden // heads`
+
+    norm: NormKind
+    norm_eps: float
+    residual: Residual = "pre"
+    activation: Activation | None
+    gated: bool = False
+
+    causal: bool = True
+    grouped_qkv: bool = False  # each KV head's queries, key and value are adjacent rows
+    scale: float | tuple[float, ...] | None = None  # by default, `head_dim ** -0.5`
+    window: int | tuple[int | None, ...] | None = None  # keys at this distance or more are unseen
+    soft_cap: float | None = None
+    rope: Rope | tuple[Rope | None, ...] | None = None
+    alibi: bool = False
+
+    word_scale: float = 1.0
+    position_offset: int = 0  # unused rows at the start of the table of learned positions
+    logit_cap: float | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "kv_heads", self.kv_heads or self.heads)
+        object.__setattr__(self, "head_dim", self.head_dim or self.hidden // self.heads)
+        if self.residual not in get_args(Residual):
+            raise ValueError(f"residual is {self.residual!r}, expected one of {get_args(Residual)}")
+        if self.heads % self.kv_heads:
+            raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        for name in ("scale", "window", "rope"):
+            value = getattr(self, name)
+            if isinstance(value, tuple) and len(value) != self.layers:
+                raise ValueError(f"{name} has {len(value)} values for {self.layers} layers")

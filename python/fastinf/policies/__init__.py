@@ -1,0 +1,24 @@
+"""One small policy for each model family. Importing a policy registers it."""
+
+from fastinf.policies import (  # noqa: F401
+    bert,
+    bloom,
+    clip,
+    distilbert,
+    exaone,
+    falcon,
+    gemma,
+    gpt2,
+    gpt_neo,
+    gpt_neox,
+    gptj,
+    llama,
+    mistral,
+    opt,
+    phi,
+    qwen,
+    vit,
+)
+from fastinf.policies.base import Policy, families
+
+__all__ = ["Policy", "families"]

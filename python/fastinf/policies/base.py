@@ -1,0 +1,143 @@
+"""What a model family must say about itself, and the registry of those that have."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from fastinf.model.spec import ModelSpec, Rope, Unsupported
+from fastinf.policies.rope import read_rope
+
+if TYPE_CHECKING:
+    from fastinf.model.batch import Integers
+    from fastinf.ops._operands import Activation
+
+_REGISTRY: list[type[Policy]] = []
+
+_ACTIVATIONS: dict[str, Activation | None] = {
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "linear": None,
+}
+
+
+class Policy:
+    """Describes one family. A subclass that names a `backbone` is registered by being defined.
+
+    The attributes below are paths of submodules. None, or a path that leads to None, means that
+    the model has no such part. Every parameter of the backbone must be accounted for.
+    """
+
+    family: ClassVar[str]
+    backbone: ClassVar[str | type[nn.Module]]  # a class, or the name of one in transformers
+    # The class whose logits are just its head's, after `logit_cap`. It gets the native `generate`.
+    causal_lm: ClassVar[str | type[nn.Module] | None] = None
+    encoder: ClassVar[bool] = False  # has no cache, and heads that may read the first position
+
+    # From the backbone.
+    words: str | None = None
+    types: str | None = None
+    positions: str | None = None
+    project_in: str | None = None
+    embedding_norm: str | None = None
+    layers: str
+    final_norm: str | None = None
+    project_out: str | None = None
+    stock_modules: tuple[str, ...] = ()  # those that `embed` and `outputs` call
+
+    # From each layer. Where there are several paths, their rows are fused in that order.
+    attention_norm: str | None = None
+    qkv: tuple[str, ...]
+    q_norm: str | None = None
+    k_norm: str | None = None
+    attention_out: str
+    attention_out_norm: str | None = None
+    mlp_norm: str | None = None
+    mlp_in: tuple[str, ...]
+    mlp_out: str
+    mlp_out_norm: str | None = None
+
+    embed_arguments: tuple[str, ...] = ()  # arguments of `forward` that `embed` takes care of
+    final_norm_in_states = True  # whether the last of `hidden_states` has had the final norm
+    restart_length: int | None = None  # past this many tokens, stock generation starts a new cache
+
+    def __init_subclass__(cls) -> None:
+        if "backbone" in vars(cls):
+            cls.family = vars(cls).get("family", cls.__name__)
+            cls.causal_lm = vars(cls).get("causal_lm")
+            _REGISTRY.append(cls)
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model: Any = model
+        self.config: Any = model.config
+
+    def spec(self) -> ModelSpec:
+        """Reads `self.config`, without defaults: a renamed field must fail, not be ignored."""
+        raise NotImplementedError(f"{type(self).__name__} must define spec()")
+
+    def default_positions(
+        self, ids: Integers | None, mask: Integers | None, past: int, columns: int
+    ) -> Integers:
+        """The [1 or batch, columns] positions of a call that passes none."""
+        return np.arange(past, past + columns)[None]
+
+    def embed(self, arguments: dict[str, Any]) -> Tensor | None:
+        """The [batch, tokens, width] input of a call that does not come as token ids."""
+        return arguments.get("inputs_embeds")
+
+    def outputs(self, hidden: Tensor, arguments: dict[str, Any]) -> dict[str, Tensor | None]:
+        """Fields of the backbone's output besides its hidden states and cache."""
+        return {}
+
+    def activation(self, option: str) -> Activation | None:
+        """The kernels' name for the activation that a config field names."""
+        name = getattr(self.config, option)
+        if not isinstance(name, str) or name not in _ACTIVATIONS:
+            raise Unsupported(f"the config option {option}={name!r}")
+        return _ACTIVATIONS[name]
+
+    def rope(self, path: str = "rotary_emb", layer_type: str | None = None) -> Rope:
+        """The rotary positions of a transformers rotary module, with any of its scalings."""
+        return read_rope(self.model.get_submodule(path), layer_type)
+
+    def require(self, **options: object) -> None:
+        """Declines the model unless each config field has the given value; None counts as False."""
+        for option, expected in options.items():
+            found = getattr(self.config, option)
+            if (False if found is None else found) != expected:
+                raise Unsupported(f"the config option {option}={found!r}")
+
+
+def policies() -> list[type[Policy]]:
+    return list(_REGISTRY)
+
+
+def families() -> list[str]:
+    """The names of the supported model families."""
+    return sorted({policy.family for policy in _REGISTRY}, key=str.lower)
+
+
+def policy_for(module: nn.Module) -> type[Policy] | None:
+    """The most recently defined policy for this backbone."""
+    return next(
+        (policy for policy in reversed(_REGISTRY) if runs_as(module, policy.backbone)), None
+    )
+
+
+def runs_as(module: nn.Module, wanted: str | type[nn.Module] | None) -> bool:
+    """Whether the module's `forward` is that class's. Remote code of the same name is not."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    if isinstance(wanted, str):
+        return owner.__name__ == wanted and owner.__module__.startswith("transformers.models.")
+    return owner is wanted

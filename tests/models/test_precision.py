@@ -1,0 +1,56 @@
+"""Whole models in half precision on each back end, the emulated CUDA kernels included."""
+
+import copy
+
+import pytest
+import torch
+
+import fastinf
+from fastinf.hf.plan import CACHE
+from models.zoo import DECODERS, FAMILIES, inputs_for, pair, real, runs_fused
+
+
+def assert_as_accurate(ours, theirs, exact):
+    """Our root-mean-square error against float32 is at most twice stock's own."""
+    our_error, their_error = ((found.float() - exact).norm() for found in (ours, theirs))
+    assert our_error <= 2 * their_error
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_half_precision(family, dtype, backend):
+    stock, fused = pair(family, backend.device, dtype)
+    exact = copy.deepcopy(stock).float()
+    models = (fused, stock, exact)
+    inputs = inputs_for(family, backend.device, dtype)
+    with runs_fused(fused):
+        outputs = [model(**inputs) for model in models]
+    assert_as_accurate(*(real(output[0], inputs) for output in outputs))
+    if family not in DECODERS:
+        return
+
+    ids, mask = (
+        inputs["input_ids"][:, -1:],
+        torch.nn.functional.pad(inputs["attention_mask"], (0, 1), value=1),
+    )
+    with runs_fused(fused):
+        steps = [
+            model(ids, attention_mask=mask, **{CACHE: output[CACHE]}).logits
+            for model, output in zip(models, outputs, strict=True)
+        ]
+    assert_as_accurate(*steps)
+
+    # A near tie may send stock elsewhere, so it is made to follow our tokens.
+    ours = fused.generate(
+        **inputs, max_new_tokens=4, return_dict_in_generate=True, output_logits=True
+    )
+    assert fastinf.explain(fused).native_generations == 1
+    logits = torch.stack(ours.logits, 1)
+    mask = torch.nn.functional.pad(mask, (0, 2), value=1)
+    forced = {"attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    assert_as_accurate(
+        logits,
+        *(model(ours.sequences[:, :-1], **forced).logits[:, -4:] for model in (stock, exact)),
+    )
+    assert torch.equal(ours.sequences[:, -4:], logits.argmax(-1))
+    assert torch.equal(fused.generate(**inputs, max_new_tokens=4), ours.sequences)

@@ -1,0 +1,162 @@
+"""Recorded passes: reused, bounded, never shared, and free of torch and of the host."""
+
+import threading
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fastinf.hf.plan import CACHE
+from fastinf.model import decoding, runner
+from fastinf.ops._kernels import Kernels
+from models.zoo import (
+    assert_close,
+    assert_same_forward,
+    assert_same_generation,
+    padded,
+    pair,
+    tokens,
+)
+
+
+@pytest.fixture(autouse=True)
+def _same_limit_everywhere(monkeypatch):
+    monkeypatch.setattr(runner, "max_recorded_tokens", lambda device, dtype: 64)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Each `launch` function that has been recorded."""
+    launches, record = [], runner.record
+
+    def noting(device, launch):
+        launches.append(launch)
+        return record(device, launch)
+
+    monkeypatch.setattr(runner, "record", noting)
+    return launches
+
+
+class TorchCalls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+def test_one_recording_serves_every_cache_and_length(device, recorded, monkeypatch):
+    monkeypatch.setattr(decoding, "STEPS_AHEAD", 4)
+    stock, fused = pair("llama", device)
+    recorded.clear()
+    for lengths in ([40, 38], [50, 21], [39, 60]):  # too long for a recorded prefill
+        assert_same_generation(stock, fused, padded(lengths, "left", device), max_new_tokens=40)
+    assert len(recorded) == 1
+
+
+def test_a_step_calls_no_torch_op(device):
+    _, fused = pair("llama", device)
+    inputs = padded([40, 37], "left", device)
+
+    def calls(steps):
+        with TorchCalls() as mode:
+            fused.generate(**inputs, max_new_tokens=steps)
+        return [name for name in mode.names if name not in ("__get__", "_to_dlpack")]
+
+    calls(3)
+    assert calls(9) == calls(3)
+
+
+@pytest.mark.parametrize(("family", "launches"), [("llama", 5), ("gptj", 5), ("gemma2", 7)])
+def test_launches_in_a_layer(family, launches, device, recorded):
+    class Counting(Kernels):
+        def __getattribute__(self, name):
+            return lambda *args, **kwargs: names.append(name)
+
+    _, fused = pair(family, device)
+    fused.generate(tokens(1, 3, device), max_new_tokens=2)
+    names = []
+    recorded[-1](Counting.__new__(Counting))
+    assert names[:2] == ["embed", "rotary_table"]
+    assert len(names) == 2 + 2 * launches + 1
+
+
+@pytest.mark.parametrize("family", ["bert", "llama", "opt-350m"])
+def test_buckets_with_idle_rows(family, backend, runner_of, recorded):
+    stock, fused = pair(family, backend.device)
+    runner_of(fused).asynchronous = True
+    recorded.clear()
+    for lengths in ([5, 3, 7], [8, 1, 1, 2], [2, 6, 5]):
+        assert_same_forward(stock, fused, padded(lengths, "right", backend.device))
+    assert len(recorded) == 1
+    if family != "bert":
+        for lengths in ([5, 3, 7, 2], [2, 6, 5]):
+            assert_same_generation(stock, fused, padded(lengths, "left", backend.device))
+
+
+def test_a_batch_too_large_to_record_still_generates(device, runner_of, recorded):
+    stock, fused = pair("llama", device)
+    runner_of(fused)._max_recorded = 2
+    recorded.clear()
+    assert_same_generation(stock, fused, padded([5, 3, 7], "left", device))
+    assert not recorded
+
+
+def test_idle_recordings_are_bounded(device, runner_of, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_IDLE_RECORDINGS", 2)
+    _, fused = pair("bert", device)
+    for columns in (1, 2, 4, 8):
+        fused(tokens(1, columns, device))
+    assert [idle.tokens for idle in runner_of(fused)._idle] == [4, 8]
+
+
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_results_are_never_overwritten(family, device):
+    _, fused = pair(family, device)
+    first = fused.base_model(tokens(2, 3, device))
+    kept = [first.last_hidden_state]
+    if family == "llama":
+        kept.append(first[CACHE].layers[0].keys)
+    copies = [tensor.clone() for tensor in kept]
+    fused.base_model(tokens(2, 3, device, seed=1))
+    if family == "llama":
+        first[CACHE].crop(-2)
+        fused(tokens(2, 2, device, seed=2), **{CACHE: first[CACHE]})
+    assert all(map(torch.equal, kept, copies))
+
+
+def test_a_continued_cache_is_not_copied(device):
+    _, fused = pair("mistral", device)
+    cache = fused(tokens(1, 3, device))[CACHE]
+    storage = cache.layers[1].values.untyped_storage()
+    for _ in range(6):
+        fused(tokens(1, 1, device), **{CACHE: cache})
+    assert cache.layers[0].keys.untyped_storage().data_ptr() == storage.data_ptr()
+
+
+def test_threads_share_two_models(device):
+    pairs = [pair("llama", device), pair("gpt2", device)]
+    prompts = [tokens(2, 5, device, seed) for seed in range(4)]
+    start, found = threading.Barrier(len(prompts)), {}
+
+    def run(model, ids):
+        with torch.no_grad():
+            return model.generate(ids, max_new_tokens=24).float(), model(ids).logits
+
+    def work(index):
+        stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        start.wait()
+        with torch.cuda.stream(stream):
+            found[index] = [run(fused, prompts[index]) for _, fused in pairs * 3]
+
+    expected = [[run(stock, ids) for stock, _ in pairs] * 3 for ids in prompts]
+    torch.get_device_module(device).synchronize()
+    threads = [threading.Thread(target=work, args=(index,)) for index in range(len(prompts))]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    torch.get_device_module(device).synchronize()
+    assert_close([found[index] for index in range(len(prompts))], expected)

@@ -1,0 +1,164 @@
+"""Tiny random models of every family, and batches for them."""
+
+import copy
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+import transformers as hf
+
+import fastinf
+from fastinf.hf.plan import CACHE
+
+VOCABULARY, POSITIONS, PAD = 96, 128, 1
+
+_SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+_TEXT = {
+    **_SIZES,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": POSITIONS,
+    "pad_token_id": PAD,
+    "bos_token_id": 0,
+    "eos_token_id": None,
+}
+_WIDE = {**_TEXT, "intermediate_size": 96}
+_LLAMA = {**_WIDE, "num_key_value_heads": 2}
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA = {**_LLAMA, "head_dim": 16}
+_VISION = {**_SIZES, "intermediate_size": 96, "image_size": 12, "patch_size": 4}
+
+DECODERS = {
+    "bloom": ("Bloom", {k: v for k, v in _TEXT.items() if k != "max_position_embeddings"}),
+    "exaone4": ("Exaone4", _LLAMA | _MIXED),
+    "falcon-7b": ("Falcon", _TEXT),
+    "falcon-40b": ("Falcon", _TEXT | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "gemma": ("Gemma", _GEMMA),
+    "gemma2": ("Gemma2", _GEMMA | _MIXED),
+    "gemma3": ("Gemma3Text", _GEMMA | _MIXED),
+    "gpt2": ("GPT2", _TEXT),
+    "gpt-neo": (
+        "GPTNeo",
+        _TEXT | {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    ),
+    "gpt-neox": ("GPTNeoX", _WIDE),
+    "gptj": ("GPTJ", _TEXT | {"rotary_dim": 8}),
+    "llama": ("Llama", _LLAMA),
+    "mistral": ("Mistral", _LLAMA | {"sliding_window": 5}),
+    "opt": ("OPT", _TEXT | {"ffn_dim": 96}),
+    "opt-350m": (
+        "OPT",
+        _TEXT | {"ffn_dim": 96, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
+    ),
+    "phi": ("Phi", _LLAMA),
+    "phi3": ("Phi3", _LLAMA),
+    "qwen2": ("Qwen2", _LLAMA),
+    "qwen3": ("Qwen3", _LLAMA | {"head_dim": 32}),
+}
+TEXT_ENCODERS = {
+    "bert": ("Bert", _WIDE),
+    "clip-text": ("CLIPText", _WIDE | {"eos_token_id": 2}),
+    "distilbert": ("DistilBert", _TEXT | {"hidden_dim": 96}),
+    "roberta": ("Roberta", _WIDE),
+    "xlm-roberta": ("XLMRoberta", _WIDE),
+}
+VISION_ENCODERS = {"clip-vision": ("CLIPVision", _VISION), "vit": ("ViT", _VISION)}
+ENCODERS = TEXT_ENCODERS | VISION_ENCODERS
+FAMILIES = DECODERS | ENCODERS
+
+
+def config_of(family, **options):
+    name, defaults = FAMILIES[family]
+    return getattr(hf, f"{name}Config")(**copy.deepcopy(defaults | options))
+
+
+def randomised(model):
+    """At the default scale, and with plain norms and biases, a wrong option would barely show."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.data = 0.15 * noise if parameter.dim() > 1 else parameter.data + 0.1 * noise
+    return model.eval()
+
+
+def build(family, task=None, **options):
+    config = config_of(family, **options)
+    if task is None and family.startswith("clip"):
+        return randomised(getattr(hf, f"{FAMILIES[family][0]}Model")(config))
+    task = task or ("ForCausalLM" if family in DECODERS else "")
+    return randomised(getattr(hf, f"AutoModel{task}").from_config(config))
+
+
+_built = cache(build)
+
+
+def pair(family, device="cpu", dtype=torch.float32, *, strict=True, task=None, **options):
+    """A stock model and its replaced twin. Being strict, the twin never falls back unseen."""
+    original = build(family, task, **options) if options else _built(family, task)
+    stock = copy.deepcopy(original).to(device, dtype)
+    return stock, fastinf.replace(copy.deepcopy(stock), strict=strict)
+
+
+def tokens(rows, columns, device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(3, VOCABULARY, (rows, columns), generator=generator).to(device)
+
+
+def padded(lengths, side, device="cpu", seed=0):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long().to(device)
+    mask = mask.flip(1) if side == "left" else mask
+    ids = tokens(*mask.shape, device, seed).masked_fill(mask == 0, PAD)
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+def inputs_for(family, device="cpu", dtype=torch.float32):
+    if family in VISION_ENCODERS:
+        pixels = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
+        return {"pixel_values": pixels.to(device, dtype)}
+    return padded([9, 4, 7], "left" if family in DECODERS else "right", device)
+
+
+def real(tensor, inputs):
+    """The rows that are not padding."""
+    mask = inputs.get("attention_mask")
+    return tensor if mask is None else tensor[mask[:, -tensor.shape[1] :].bool()]
+
+
+def assert_close(found, expected):
+    """Equal but for the order of float32 sums."""
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
+
+
+def assert_same_forward(stock, fused, inputs, **options):
+    with runs_fused(fused):
+        found = fused(**inputs, **options)
+    expected = stock(**inputs, **options)
+    assert type(found) is type(expected)
+    assert list(found.keys()) == list(expected.keys())
+    for name in found.keys() - {CACHE}:
+        as_tuples = (v if isinstance(v, tuple) else (v,) for v in (found[name], expected[name]))
+        for ours, theirs in zip(*as_tuples, strict=True):
+            if theirs is not None and theirs.dim() == 3:
+                ours, theirs = real(ours, inputs), real(theirs, inputs)
+            assert_close(ours, theirs)
+
+
+def assert_same_generation(stock, fused, inputs, *, native=True, **options):
+    options = {"max_new_tokens": 8} | options
+    before = fastinf.explain(fused).native_generations
+    torch.manual_seed(1)
+    with runs_fused(fused):
+        found = fused.generate(**inputs, **options)
+    torch.manual_seed(1)
+    expected = stock.generate(**inputs, **options)
+    assert found.tolist() == expected.tolist()
+    assert fastinf.explain(fused).native_generations - before == native
+    return found
+
+
+@contextmanager
+def runs_fused(model):
+    before = fastinf.explain(model)
+    yield
+    after = fastinf.explain(model)
+    assert after.fused_calls > before.fused_calls
+    assert after.fallbacks == before.fallbacks
