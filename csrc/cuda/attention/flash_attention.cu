@@ -84,14 +84,24 @@ class WarpQueries {
 
   // The scores are `factor` times what is passed.
   FASTINF_DEVICE void absorb(Scores& scores, float factor, Tile values) {
+    float shrink[2 * kM], least = 1;
 #pragma unroll
     for (int row = 0; row < 2 * kM; ++row) {
       float peak = at(scores, row, 0);
 #pragma unroll
       for (int i = 1; i < 2 * kN; ++i) peak = fmaxf(peak, at(scores, row, i));
-      const float shrink = softmax_[row].raise_peak(warp_max<4>(peak) * factor);
+      shrink[row] = softmax_[row].raise_peak(warp_max<4>(peak) * factor);
+      least = fminf(least, shrink[row]);
+    }
+    if (least < 1) {  // ever rarer as a row grows long
 #pragma unroll
-      for (int i = 0; i < kDim / 4; ++i) at(sums_, row, i) *= shrink;
+      for (int row = 0; row < 2 * kM; ++row) {
+#pragma unroll
+        for (int i = 0; i < kDim / 4; ++i) at(sums_, row, i) *= shrink[row];
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < 2 * kM; ++row) {
 #pragma unroll
       for (int i = 0; i < 2 * kN; ++i) {
         at(scores, row, i) = softmax_[row].weigh(at(scores, row, i), factor);
@@ -172,16 +182,17 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   const KvRows<T> key_rows(args, KvRows<T>::kKeys, index, kv_head);
   const KvRows<T> value_rows(args, KvRows<T>::kValues, index, kv_head);
 
+  const int warp_index = uniform_warp_id();
   const Mask mask(args, sequence.cached + sequence.rows);
   const int begin = mask.begin(sequence.cached + first_row) / S::kKeys * S::kKeys;
   const int end = mask.end(sequence.cached + first_row + S::kRows - 1);
   const auto copy_tile = [&](typename S::Tile tile, const KvRows<T>& rows, int first_key) {
-    const int key = first_key + warp_id() * (S::kKeys / kWarps);
+    const int key = first_key + warp_index * (S::kKeys / kWarps);
     copy_rows<S::kKeys / kWarps>(tile, rows.at(std::min(key, end - 1)), rows.stride, end - key,
                                  args.head_dim);
   };
 
-  const int warp_row = first_row + warp_id() * S::kWarpRows, warp_rows = sequence.rows - warp_row;
+  const int warp_row = first_row + warp_index * S::kWarpRows, warp_rows = sequence.rows - warp_row;
   const int token = sequence.first_row + std::min(warp_row, sequence.rows - 1);
   const int first_query = sequence.cached + warp_row;
   copy_rows<S::kWarpRows>(queries, head_of<T>(args.q, token, kv_head, member), args.q.token_stride,

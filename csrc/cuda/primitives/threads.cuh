@@ -15,6 +15,9 @@ FASTINF_DEVICE int lane_id() { return threadIdx.x % kWarpSize; }
 FASTINF_DEVICE int warp_id() { return threadIdx.x / kWarpSize; }
 FASTINF_DEVICE int warp_count() { return blockDim.x / kWarpSize; }
 
+// The compiler knows that all lanes agree on this one: it costs no register, and no divergence.
+FASTINF_DEVICE int uniform_warp_id() { return ptx::shuffle(warp_id(), 0); }
+
 FASTINF_DEVICE float shuffle(float value, int lane) {
   return ptx::as_float(ptx::shuffle(ptx::as_bits(value), lane));
 }
