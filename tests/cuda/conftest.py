@@ -2,6 +2,8 @@ import pytest
 import torch
 from emulator import SANITIZED
 
+from fastinf.ops._backends import BACKENDS
+
 collect_ignore = [] if SANITIZED else ["test_emulator_sanitizer.py"]
 
 
@@ -25,3 +27,15 @@ def probe(native):
         return out
 
     return run
+
+
+@pytest.fixture
+def emulate(native, monkeypatch):
+    """Makes a new emulated GPU serve CPU tensors, and returns it."""
+
+    def install(**device):
+        gpu = native.backend(**device)
+        monkeypatch.setitem(BACKENDS, torch.device("cpu"), gpu)
+        return gpu
+
+    return install

@@ -1,0 +1,39 @@
+"""ci/check-disassembly on planted listings: a check that cannot fail shows nothing."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "ci/check-disassembly"))
+LOAD = "LDG.E.NA.128.CONSTANT R4, desc[UR4][R2.64]"
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ([LOAD, "@P0 BRA 0x0", "EXIT"], None),
+        ([f"@!P1 {LOAD}", "@P0 EXIT", "BRA 0x0"], None),
+        (["LDG.E.64.CONSTANT R4, [R2.64]", "@P0 BRA 0x0"], "has no 16-byte streaming load"),
+        ([LOAD, "NOP", "@P0 BRA 0x10", "EXIT"], "has no 16-byte streaming load in a loop"),
+        (
+            ["BRA.DIV UR4, 0x30", LOAD, "EXIT", "NOP", "BRA 0x10"],
+            "has no 16-byte streaming load in a loop",
+        ),
+    ],
+)
+def test_a_streaming_load_must_be_wide_and_in_a_loop(lines, problem):
+    listing = "\n".join(f"/*{16 * i:04x}*/   {line} ; /* 0x0 */" for i, line in enumerate(lines))
+    assert list(SCRIPT["lacks"]("gemv", SCRIPT["parse"](listing))) == [problem] * bool(problem)
+
+
+def test_a_stack_and_a_missing_architecture_are_reported():
+    usage = "".join(
+        f"arch = {architecture}\n Function _Z11gemv_kerneli:\n"
+        f"  REG:28 STACK:{8 * (architecture == 'sm_120')} LOCAL:0 CONSTANT[0]:664\n"
+        for architecture in SCRIPT["ARCHITECTURES"][1:]
+    )
+    assert list(SCRIPT["check_resources"](usage)) == [
+        "sm_120: gemv_kernel has 8 bytes of stack memory",
+        "sm_75: machine code for 0 of 1 kernels",
+    ]
