@@ -1,0 +1,83 @@
+"""Clocks, and the two ceilings that results are held against."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+Work = Callable[[], object]
+
+
+@dataclass
+class Result:
+    """One piece of work, timed for fastinf and for each peer."""
+
+    group: str
+    name: str
+    seconds: float
+    peers: dict[str, float] = field(default_factory=dict)
+    bytes: int = 0  # that it must move
+    flops: int = 0
+    tokens: int = 0  # that it generates
+
+
+class Clock:
+    """Median times on one device. On the CPU it serves only to try the benchmark out."""
+
+    def __init__(self, toy: bool) -> None:
+        self.toy = toy
+        self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        self._flush = torch.ones(1 << 10 if toy else 1 << 28, device=self.device)
+
+    def random(self, *shape: int, std: float = 1.0) -> torch.Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device=self.device).normal_(std=std)
+
+    def kernel(self, work: Work, repeats: int = 15) -> float:
+        """Device time between two events, from a cold L2.
+
+        The flush reads, and so leaves no dirty lines, and it lasts long enough for the host to
+        queue `work` behind it.
+        """
+        if self.device.type != "cuda":
+            return self.call(work, repeats)
+        work()
+        spans = []
+        for _ in range(repeats):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            self._flush.sum()
+            start.record()
+            work()
+            end.record()
+            spans.append((start, end))
+        torch.cuda.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in spans) / 1e3
+
+    def call(self, work: Work, repeats: int) -> float:
+        """The time that a caller waits, the host's share included."""
+        work()
+        return statistics.median(self.once(work) for _ in range(1 if self.toy else repeats))
+
+    def once(self, work: Work) -> float:
+        self._synchronize()
+        start = time.perf_counter()
+        work()
+        self._synchronize()
+        return time.perf_counter() - start
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+
+def measure_ceilings(clock: Clock) -> dict[str, float]:
+    """Bytes read plus written a second by a large copy, and bf16 FLOP a second by cuBLAS."""
+    source = clock.random(1 << 16 if clock.toy else 1 << 30)
+    target = torch.empty_like(source)
+    side = 64 if clock.toy else 8192
+    a, b = clock.random(side, side), clock.random(side, side)
+    return {
+        "copy_bandwidth": 2 * source.nbytes / clock.kernel(lambda: target.copy_(source)),
+        "gemm_rate": 2 * side**3 / clock.kernel(lambda: a @ b.T),
+    }
