@@ -89,11 +89,6 @@ class Scoring {
   int32_t farthest_, nearest_;
 };
 
-template <typename T>
-FASTINF_INLINE void prefetch_head(const T* head, int head_dim) {
-  for (int i = 0; i < head_dim; i += kCacheLine / sizeof(T)) prefetch(head + i);
-}
-
 ScratchSize attention_scratch(const AttentionArgs& args);
 void attention(const AttentionArgs& args, const Launch& launch);
 

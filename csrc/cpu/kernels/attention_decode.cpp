@@ -26,8 +26,8 @@ void multiply_keys(float (*weights)[kTileKeys], const float (*queries)[kHeadStri
     for (int j = 0; j < kLanes; j += 2) {
       const T* const* keys = tile.keys + first + j;
       for (int n = 0; n < 2; ++n) {
-        prefetch_head(tile.values[first + j + n], head_dim);
-        prefetch_head(tile.later_keys[first + j + n], head_dim);
+        prefetch_row(tile.values[first + j + n], head_dim);
+        prefetch_row(tile.later_keys[first + j + n], head_dim);
       }
       Vec sums[kQueries][2] = {};
       for_lanes(head_dim, [&](int64_t i, int lanes) {

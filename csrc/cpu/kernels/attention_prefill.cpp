@@ -124,7 +124,7 @@ template <typename T>
 void widen_tile(Tile& tile, const Slots<T> slots, int first, int count, int head_dim) {
   constexpr int kAhead = 8;
   for (int j = 0; j < round_up(count, kThird); ++j) {
-    if (j + kAhead < count) prefetch_head(slots[first + j + kAhead], head_dim);
+    if (j + kAhead < count) prefetch_row(slots[first + j + kAhead], head_dim);
     widen_row(tile[j], slots[first + min(j, count - 1)], head_dim);
   }
 }

@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kMaxSlice = 384;
 constexpr int kBlockPanels = max(8, 128 / kPanelTokens);
-constexpr int kMaxTaskRows = 96;
+constexpr int kMaxTaskRows = 96, kMinTaskFeatures = 24, kTasksPerThread = 8;
+constexpr int kMaxInPlacePanels = 4;
 constexpr int kStripStride = kMaxSlice + 16;
 
 // Tokens are packed and multiplied this many at a time, which bounds the scratch.
@@ -75,6 +76,12 @@ void pack(const LinearArgs& args, const Slab& slab, int index) {
   }
 }
 
+// One slice of `kPanelRows` weight rows, as fp32.
+struct Strip {
+  const float* rows;
+  int64_t stride;
+};
+
 // Weight rows to prefetch, `step` bytes of each for every `kRun` steps of the depth.
 struct Ahead {
   const void* base;
@@ -82,23 +89,43 @@ struct Ahead {
   int rows;
 };
 
-// totals += strip @ panel
-[[gnu::noinline]] void multiply(PanelRow* totals, const float* strip, const PanelRow* panel,
-                                int depth, Ahead ahead) {
-  PanelRow sums[kPanelRows] = {};
+// totals = strip @ panel, added to what they hold unless this is the first slice.
+template <int kHalves, bool kInPlace>
+[[gnu::noinline]] void multiply(PanelRow* totals, bool first_slice, Strip strip,
+                                const PanelRow* panel, int depth, const Ahead& next) {
+  const int64_t stride = kInPlace ? strip.stride : kStripStride;
+  Vec sums[kPanelRows][kHalves] = {};
   int k = 0;
-  for (; k + kRun <= depth; k += kRun, ahead.offset += ahead.step) {
-    for (int r = 0; r < ahead.rows; ++r) prefetch(ahead.base, ahead.offset + r * ahead.row_bytes);
+  for (int64_t offset = next.offset; k + kRun <= depth; k += kRun, offset += next.step) {
+    for (int r = 0; r < next.rows; ++r) prefetch(next.base, offset + r * next.row_bytes);
 #pragma GCC unroll 4
-    for (int i = 0; i < kRun; ++i) multiply_step(sums, strip + k + i, kStripStride, panel[k + i]);
+    for (int i = 0; i < kRun; ++i) multiply_step(sums, strip.rows + k + i, stride, panel[k + i]);
   }
-  for (; k < depth; ++k) multiply_step(sums, strip + k, kStripStride, panel[k]);
+  for (; k < depth; ++k) multiply_step(sums, strip.rows + k, stride, panel[k]);
   FASTINF_UNROLL
   for (int r = 0; r < kPanelRows; ++r) {
-    totals[r][0] += sums[r][0];
-    totals[r][1] += sums[r][1];
+    FASTINF_UNROLL
+    for (int h = 0; h < kHalves; ++h) {
+      totals[r][h] = first_slice ? sums[r][h] : totals[r][h] + sums[r][h];
+    }
   }
 }
+
+// Widens `rows` rows into `buffer`, and repeats the last to fill it. A copy is quicker to address
+// and falls evenly on the cache, but for fp32 that pays only if many panels use it.
+template <typename T>
+Strip read_strip(float* buffer, const T* weights, int64_t stride, int rows, int depth, int panels) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (rows >= kPanelRows && panels <= kMaxInPlacePanels) return {weights, stride};
+  }
+  for (int r = 0; r < kPanelRows; ++r) {
+    widen_row(buffer + r * kStripStride, weights + min(r, rows - 1) * stride, depth);
+  }
+  return {buffer, kStripStride};
+}
+
+// A task's products. The two sides of a gated pair have half of the rows each.
+using Totals = PanelRow[kBlockPanels][kMaxTaskRows];
 
 struct Task {
   int first_panel, panels;
@@ -106,71 +133,79 @@ struct Task {
   int features;
 };
 
-template <typename T>
-void run_task(const LinearArgs& args, const Slab& slab, const Task& task) {
-  constexpr int64_t kBytes = sizeof(T);
-  const int halves = args.epilogue.gated ? 2 : 1, half_rows = kMaxTaskRows / halves;
-  const int64_t row_bytes = args.weight.stride * kBytes;
-  const int rows_per_panel = ceil_div(kPanelRows, task.panels);
+int sides_of(const LinearArgs& args) { return args.epilogue.gated ? 2 : 1; }
 
-  PanelRow totals[kBlockPanels][kMaxTaskRows];
-  for (int p = 0; p < task.panels; ++p) __builtin_memset(totals[p], 0, sizeof(totals[p]));
+template <typename T>
+void multiply_task(Totals& totals, const LinearArgs& args, const Slab& slab, const Task& task) {
+  constexpr int64_t kBytes = sizeof(T);
+  const int sides = sides_of(args);
+  const int64_t stride = args.weight.stride;
+  const int prefetched_rows = ceil_div(kPanelRows, task.panels);
 
   // Where a strip starts in the weights. After a task's last strip comes the next task's first.
-  const auto start_of = [&](int64_t s, int half, int row) {
-    if (row >= task.features) row = 0, ++half;
-    if (half == halves) half = 0, ++s;
+  const auto start_of = [&](int64_t s, int side, int row) {
+    if (row >= task.features) row = 0, ++side;
+    if (side == sides) side = 0, ++s;
     if (s == slab.slices) s = 0, row = task.features;
-    return (half * args.features + task.first_feature + row) * args.weight.stride + s * slab.slice;
+    return (side * args.features + task.first_feature + row) * stride + s * slab.slice;
   };
 
-  alignas(kCacheLine) float strip[kPanelRows][kStripStride];
+  alignas(kCacheLine) float buffer[kPanelRows * kStripStride];
   for (int64_t s = 0; s < slab.slices; ++s) {
     const int depth = slab.slice_depth(s, args.depth);
-    for (int half = 0; half < halves; ++half) {
+    for (int side = 0; side < sides; ++side) {
       for (int row = 0; row < task.features; row += kPanelRows) {
-        const T* weights = static_cast<const T*>(args.weight.data) + start_of(s, half, row);
-        for (int r = 0; r < kPanelRows; ++r) {
-          widen_row(strip[r], weights + min(r, task.features - row - 1) * args.weight.stride,
-                    depth);
-        }
-        const int64_t next = start_of(s, half, row + kPanelRows) * kBytes;
+        const T* weights = static_cast<const T*>(args.weight.data) + start_of(s, side, row);
+        const Strip strip =
+            read_strip(buffer, weights, stride, task.features - row, depth, task.panels);
+        const auto whole = strip.rows == buffer ? multiply<2, false> : multiply<2, true>;
+        const int64_t next = start_of(s, side, row + kPanelRows);
         for (int p = 0; p < task.panels; ++p) {
-          const int first = p * rows_per_panel;
-          multiply(totals[p] + half * half_rows + row, strip[0],
-                   slab.panel(s, task.first_panel + p), depth,
-                   {args.weight.data, next + first * row_bytes, row_bytes, kRun * kBytes,
-                    min(rows_per_panel, kPanelRows - first)});
+          const int first = p * prefetched_rows, panel = task.first_panel + p;
+          const Ahead ahead{args.weight.data, (next + first * stride) * kBytes, stride * kBytes,
+                            kRun * kBytes, min(prefetched_rows, kPanelRows - first)};
+          const bool narrow = slab.tokens - panel * kPanelTokens <= kLanes;
+          (narrow ? multiply<1, true> : whole)(totals[p] + side * kMaxTaskRows / 2 + row, s == 0,
+                                               strip, slab.panel(s, panel), depth, ahead);
         }
       }
     }
   }
+}
 
+template <typename T>
+void finish_task(const Totals& totals, const LinearArgs& args, const Slab& slab, const Task& task) {
   alignas(kCacheLine) float products[kLanes][kMaxTaskRows];
-  for (int index = 0; index < 2 * task.panels; ++index) {
-    const int token = (2 * task.first_panel + index) * kLanes;
-    if (token >= slab.tokens) break;
-    for (int row = 0; row < kMaxTaskRows; row += half_rows) {
-      from_panel(products[0] + row, kMaxTaskRows, totals[index / 2] + row, index % 2,
-                 task.features);
+  const int first = task.first_panel * kPanelTokens;
+  const int end = min(slab.tokens, first + task.panels * kPanelTokens);
+  for (int token = first; token < end; token += kLanes) {
+    // Short pieces of many rows are a pattern that the hardware does not prefetch.
+    for (int t = token + kLanes; t < min(token + 2 * kLanes, end); ++t) {
+      const T* residual = row_of<T>(args.epilogue.residual, slab.first_token + t);
+      if (residual) prefetch_row(residual + task.first_feature, task.features);
+      prefetch_row(row_of<T>(args.out, slab.first_token + t) + task.first_feature, task.features);
     }
-    finish(args, {slab.first_token + token, min(kLanes, slab.tokens - token), task.first_feature,
-                  task.features, products[0], products[0] + half_rows, kMaxTaskRows});
+    const int panel = (token - first) / kPanelTokens, half = token / kLanes % 2;
+    for (int side = 0; side < sides_of(args); ++side) {
+      const int row = side * kMaxTaskRows / 2;
+      from_panel(products[0] + row, kMaxTaskRows, totals[panel] + row, half, task.features);
+    }
+    finish(args, {slab.first_token + token, min(kLanes, end - token), task.first_feature,
+                  task.features, products[0], products[0] + kMaxTaskRows / 2, kMaxTaskRows});
   }
 }
 
 template <typename T>
 void run_slab(const LinearArgs& args, const Slab& slab) {
-  parallel_for(2 * slab.panels, slab.tokens * args.depth,
+  parallel_for(ceil_div(slab.tokens, kLanes), slab.tokens * args.depth,
                [&](int64_t index) { pack<T>(args, slab, index); });
 
   // Tasks shrink until each thread has several. No sum depends on how they are cut.
-  const int halves = args.epilogue.gated ? 2 : 1;
-  const int64_t work = slab.tokens * halves * args.features * args.depth;
-  const int64_t wanted = 6 * threads_for(work);
-  int blocks = ceil_div(slab.panels, kBlockPanels), features = kMaxTaskRows / halves;
+  const int64_t work = slab.tokens * sides_of(args) * args.features * args.depth;
+  const int64_t wanted = kTasksPerThread * threads_for(work);
+  int blocks = ceil_div(slab.panels, kBlockPanels), features = kMaxTaskRows / sides_of(args);
   while (blocks * ceil_div(args.features, features) < wanted) {
-    if (features > 24) {
+    if (features > kMinTaskFeatures) {
       features /= 2;
     } else if (blocks < slab.panels) {
       ++blocks;
@@ -183,9 +218,11 @@ void run_slab(const LinearArgs& args, const Slab& slab) {
   parallel_for(blocks * runs, work, [&](int64_t index) {
     const int block = index / runs, first_panel = slab.panels * block / blocks;
     const int64_t first_feature = index % runs * features;
-    run_task<T>(args, slab,
-                {first_panel, slab.panels * (block + 1) / blocks - first_panel, first_feature,
-                 static_cast<int>(min<int64_t>(features, args.features - first_feature))});
+    const Task task{first_panel, slab.panels * (block + 1) / blocks - first_panel, first_feature,
+                    static_cast<int>(min<int64_t>(features, args.features - first_feature))};
+    Totals totals;
+    multiply_task<T>(totals, args, slab, task);
+    finish_task<T>(totals, args, slab, task);
   });
 }
 

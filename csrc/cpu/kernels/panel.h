@@ -14,32 +14,33 @@ inline constexpr int kPanelRows = kRegisters == 32 ? 12 : 6;
 // One value for each token of a panel.
 using PanelRow = Vec[2];
 
-// sums[r] += a[r * row_stride] * b, for each row.
-template <int kRows>
-FASTINF_INLINE void multiply_step(PanelRow (&sums)[kRows], const float* a, int64_t row_stride,
+// sums[r] += a[r * row_stride] * b, for each row, and for one or both halves of the panel.
+template <int kRows, int kHalves>
+FASTINF_INLINE void multiply_step(Vec (&sums)[kRows][kHalves], const float* a, int64_t row_stride,
                                   const PanelRow& b) {
   const Vec left = b[0], right = b[1];
   FASTINF_UNROLL
   for (int r = 0; r < kRows; ++r) {
     const Vec factor = splat(a[r * row_stride]);
     sums[r][0] = fma(factor, left, sums[r][0]);
-    sums[r][1] = fma(factor, right, sums[r][1]);
+    if constexpr (kHalves == 2) sums[r][1] = fma(factor, right, sums[r][1]);
   }
 }
 
-// Transposes between [tokens, stride] floats and one half of a panel's rows, a square at a time.
-// Both sides have room for `kLanes` tokens, and for `size` rounded up to whole vectors.
+// Transposes one half of `size` panel rows into [kLanes, stride] floats, a square at a time, and so
+// writes whole vectors.
 inline void from_panel(float* tokens, int64_t stride, const PanelRow* rows, int half, int size) {
   for (int i = 0; i < size; i += kLanes) {
     Vec square[kLanes];
     FASTINF_UNROLL
-    for (int j = 0; j < kLanes; ++j) square[j] = rows[i + j][half];
+    for (int j = 0; j < kLanes; ++j) square[j] = rows[min(i + j, size - 1)][half];
     transpose(square);
     FASTINF_UNROLL
     for (int j = 0; j < kLanes; ++j) store(tokens + j * stride + i, square[j]);
   }
 }
 
+// The reverse, which writes whole squares of rows.
 inline void to_panel(PanelRow* rows, int half, const float* tokens, int64_t stride, int size) {
   for (int i = 0; i < size; i += kLanes) {
     Vec square[kLanes];

@@ -152,4 +152,9 @@ FASTINF_INLINE void prefetch(const void* base, int64_t bytes = 0) {
                      2);
 }
 
+template <typename T>
+FASTINF_INLINE void prefetch_row(const T* row, int size) {
+  for (int i = 0; i < size; i += kCacheLine / sizeof(T)) prefetch(row + i);
+}
+
 }  // namespace fastinf::cpu::FASTINF_ISA

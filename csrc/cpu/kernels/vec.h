@@ -18,7 +18,7 @@
 
 #define FASTINF_INLINE [[gnu::always_inline]] inline
 // For loops over arrays that must live in registers.
-#define FASTINF_UNROLL _Pragma("GCC unroll 16")
+#define FASTINF_UNROLL _Pragma("GCC unroll 32")
 
 namespace fastinf::cpu::FASTINF_ISA {
 
@@ -84,6 +84,14 @@ FASTINF_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #else
   return a * b + c;
 #endif
+}
+
+// Keeps the compiler from loading a value again for each use, as the operand of an `fma`.
+FASTINF_INLINE Vec in_register(Vec x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
+#endif
+  return x;
 }
 
 // Lane i of the result is lane `kPick(i)` of `a` followed by `b`.
