@@ -27,7 +27,7 @@ def test_a_healthy_install(device):
     found = json.loads(result.stdout)
     assert (result.exit_code, found["problems"]) == (0, [])
     assert found["versions"]["torch"] == torch.__version__
-    assert {"bert", "gpt2", "llama"} <= set(found["families"])
+    assert {"BERT", "GPT-2", "Llama"} <= set(found["families"])
     runs = [run for run in found["ops"] if run["device"] == str(device)]
     assert {run["op"] for run in runs} == set(ops.reference.__all__)
     assert [run["error"] for run in runs] == [None] * 12

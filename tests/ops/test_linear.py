@@ -20,13 +20,13 @@ KERNELS = {
     "simple": (9, 21, 37),
 }
 SHAPES = [
-    # GEMV: a step of depth, a ragged last step, and depths beyond what a block keeps at hand.
+    # GEMV: each class of depth, which sets the rows of a block.
     *[(1, 1, 8), (1, 203, 72), (1, 19, 2048), (1, 19, 2056), (1, 6, 8200)],
     # Skinny, or GEMV in float32: each end of each class of tokens.
     *[(tokens, 27, 64) for tokens in (2, 3, 4, 8, 9, 16, 17, 32, 33, 64, 65, 128)],
-    *[(2, 150, 32), (4, 9, 2080), (2, 5, 8224), (20, 17, 2080), (50, 8, 2080)],
-    # Tiled: less than a step of depth, a pipeline that wraps around, and few tokens.
-    *[(129, 7, 8), (200, 72, 64), (131, 33, 328), (7, 70, 72)],
+    *[(2, 150, 32), (4, 9, 2080), (2, 5, 8224), (20, 17, 2080), (50, 8, 2080), (7, 70, 72)],
+    # Tiled: from less than a step of depth to a pipeline that wraps around.
+    *[(129, 7, 8), (200, 72, 64), (131, 33, 328)],
     # Simple.
     *[(1, 1, 1), (1, 13, 301), (3, 5, 7), (70, 67, 19)],
 ]
@@ -47,10 +47,15 @@ def test_shapes(backend, dtype, shape):
 
 
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
-@pytest.mark.parametrize("features", [256, 261])
-def test_enough_wide_tiles_to_fill_the_emulator(backend, half, features, gated):
+@pytest.mark.parametrize(("features", "depth"), [(256, 40), (141, 264)])
+def test_enough_wide_tiles_to_fill_the_emulator(backend, half, features, depth, gated):
     options = {**FUSED, "gated": gated}
-    check_linear(Rig(backend, half), 250, features // 2 if gated else features, 40, **options)
+    check_linear(Rig(backend, half), 150, features // 2 if gated else features, depth, **options)
+
+
+@pytest.mark.parametrize("tokens", [3, 12, 24, 40, 100])
+def test_enough_wide_skinny_blocks_to_fill_the_emulator(backend, half, tokens):
+    check_linear(Rig(backend, half), tokens, 275, 72, norm="layer", bias=True, in_place=True)
 
 
 @kernels

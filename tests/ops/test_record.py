@@ -1,4 +1,3 @@
-import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -51,12 +50,10 @@ def test_a_recording_owns_its_tensors_until_it_goes(backend):
     weights = [torch.eye(8, device=backend.device)]
     storage = weakref.ref(weights[0].untyped_storage())
     replay = record(backend.device, lambda ops: ops.linear(out, x, weights.pop()))
-    gc.collect()
     assert storage() is not None
     replay()
     assert (out == 1).all()
     del replay
-    gc.collect()
     assert storage() is None
 
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -113,7 +113,8 @@ def _generation(model: Any, batch: int, prompt_tokens: int, new_tokens: int) -> 
 
 def _encoding(model: Any, batch: int, tokens: int) -> Workload:
     accepted = inspect.signature(model.forward).parameters
-    inputs, description = {}, f"forward: batch {batch}"
+    inputs: dict[str, torch.Tensor] = {}
+    description = f"forward: batch {batch}"
     if "input_ids" in accepted:
         check_length(model, tokens, "lower --prompt-tokens")
         inputs |= _random_text(model, batch, tokens)
@@ -137,7 +138,7 @@ def _random_text(model: Any, batch: int, tokens: int) -> dict[str, torch.Tensor]
 
 
 def _time_in_turns(
-    calls: list[Callable[[], object]], repeats: int, device: torch.device
+    calls: Sequence[Callable[[], object]], repeats: int, device: torch.device
 ) -> list[list[float]]:
     """Seconds for one call, `repeats` times for each. Turns share out a drifting machine evenly."""
     counts = []

@@ -61,7 +61,7 @@ def diagnose() -> Report:
     usable = [*_find_cpu(report), *_find_gpus(report, torch, native)]
     _probe_ops(report, torch, usable)
     if policies := _load(report, "fastinf.policies", 'run `pip install -U "transformers>=5.17"`'):
-        report.families = sorted(policies.families())
+        report.families = policies.families()
     return report
 
 
