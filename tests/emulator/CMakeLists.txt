@@ -2,6 +2,10 @@
 # which is built only on request, into asan/.
 include(CheckCXXSourceRuns)
 
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU" OR CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "The emulator needs GCC 12 or later: name one with CXX=g++-12.")
+endif()
+
 set(cuda ${PROJECT_SOURCE_DIR}/csrc/cuda)
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${cuda}/*.cu)
 file(GLOB_RECURSE launchers CONFIGURE_DEPENDS ${cuda}/*.cpp)
@@ -20,32 +24,41 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-# Optimising pybind11 would take longer than it ever saves. Both modules share these objects.
+# Tests spend less time in this code than the compiler does, so only the inner loops get the
+# optimiser's best. Both modules share the parts that never touch a tensor's memory.
 add_library(emulator_bindings OBJECT module.cpp ${bindings})
 target_link_libraries(emulator_bindings PRIVATE pybind11::module)
 target_compile_options(emulator_bindings PRIVATE -O0)
-set_target_properties(emulator_bindings PROPERTIES UNITY_BUILD ON)
 
-# instructions.cpp holds the handler for -fsanitize=alignment, so no run-time library is linked.
-set_source_files_properties(${kernels} probes.cu PROPERTIES
-  LANGUAGE CXX
-  COMPILE_OPTIONS
-    "-xc++;-include;${CMAKE_CURRENT_SOURCE_DIR}/shadow/keywords.h;-Wno-unknown-pragmas;-fsanitize=alignment")
-set_source_files_properties(collectives.cpp PROPERTIES COMPILE_OPTIONS -O3)
+add_library(emulator_device OBJECT collectives.cpp gpu.cpp trace.cpp ${launchers})
+target_compile_options(emulator_device PRIVATE -O3)
+
+set_target_properties(emulator_bindings emulator_device PROPERTIES UNITY_BUILD ON)
+set_source_files_properties(${launchers} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${kernels} probes.cu PROPERTIES LANGUAGE CXX)
 
 function(add_emulator target folder)
-  pybind11_add_module(${target} NO_EXTRAS ${ARGN}
-    block.cpp collectives.cpp fiber.cpp gpu.cpp instructions.cpp trace.cpp
-    probes.cu ${kernels} ${launchers} $<TARGET_OBJECTS:emulator_bindings>)
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME _emulator LIBRARY_OUTPUT_DIRECTORY ${folder})
+  add_library(${target}_kernels OBJECT EXCLUDE_FROM_ALL probes.cu ${kernels})
+  target_compile_options(${target}_kernels PRIVATE -O1 -Wno-unknown-pragmas)
+  target_precompile_headers(${target}_kernels PRIVATE
+    shadow/keywords.h shadow/cuda/primitives/launch.cuh shadow/cuda/primitives/ptx.cuh <algorithm>)
+
+  pybind11_add_module(${target} NO_EXTRAS ${ARGN} block.cpp fiber.cpp instructions.cpp)
+  target_compile_options(${target} PRIVATE -O2)
+  target_link_libraries(${target} PRIVATE ${target}_kernels emulator_bindings emulator_device)
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME _emulator LIBRARY_OUTPUT_DIRECTORY ${folder} UNITY_BUILD ON)
 endfunction()
 
 add_emulator(_emulator ${CMAKE_CURRENT_SOURCE_DIR})
-target_compile_options(_emulator PRIVATE -O2)
+# instructions.cpp holds the handler, so no run-time library is linked.
+target_compile_options(_emulator_kernels PRIVATE -fsanitize=alignment)
 
 add_emulator(_emulator_asan ${CMAKE_CURRENT_SOURCE_DIR}/asan EXCLUDE_FROM_ALL)
-target_compile_options(_emulator_asan PRIVATE
-  -O1 -g1 -fsanitize=address -fno-sanitize-address-use-after-scope --param=asan-use-after-return=0)
+foreach(target _emulator_asan _emulator_asan_kernels)
+  target_compile_options(${target} PRIVATE
+    -g1 -fsanitize=address -fno-sanitize-address-use-after-scope --param=asan-use-after-return=0)
+endforeach()
 target_link_options(_emulator_asan PRIVATE -fsanitize=address)
 
 add_library(torch_allocator MODULE EXCLUDE_FROM_ALL torch_allocator.cpp)

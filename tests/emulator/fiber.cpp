@@ -8,23 +8,23 @@
 namespace fastinf::emulator {
 namespace {
 
-constexpr size_t kGuardBytes = 64 * 1024;  // a whole page on any system
+constexpr size_t kGuardPageBytes = 64 * 1024;  // a whole page on any system
 constexpr size_t kStackBytes = 256 * 1024;
 
 }  // namespace
 
 Stack::Stack(int index) {
-  void* memory = mmap(nullptr, kGuardBytes + kStackBytes, PROT_READ | PROT_WRITE,
+  void* memory = mmap(nullptr, kGuardPageBytes + kStackBytes, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK, -1, 0);
-  if (memory == MAP_FAILED || mprotect(memory, kGuardBytes, PROT_NONE)) throw std::bad_alloc();
+  if (memory == MAP_FAILED || mprotect(memory, kGuardPageBytes, PROT_NONE)) throw std::bad_alloc();
   memory_ = static_cast<char*>(memory);
   // Staggered, or the frames of a warp's lanes would all fall into the same cache sets.
-  top_ = memory_ + kGuardBytes + kStackBytes - 64 - index % 32 * 13 * 64;
+  top_ = memory_ + kGuardPageBytes + kStackBytes - 64 - index % 32 * 13 * 64;
 }
 
 Stack::~Stack() {
-  ASAN_UNPOISON_MEMORY_REGION(memory_ + kGuardBytes, kStackBytes);
-  munmap(memory_, kGuardBytes + kStackBytes);
+  ASAN_UNPOISON_MEMORY_REGION(memory_ + kGuardPageBytes, kStackBytes);
+  munmap(memory_, kGuardPageBytes + kStackBytes);
 }
 
 void Stack::start(Fiber& fiber, void (*entry)()) const {
@@ -37,7 +37,7 @@ void Stack::start(Fiber& fiber, void (*entry)()) const {
 #else
   char* first_frame = top_;
 #endif
-  fiber = {first_frame, nullptr, entry, memory_ + kGuardBytes, kStackBytes};
+  fiber = {first_frame, nullptr, entry, memory_ + kGuardPageBytes, kStackBytes};
 }
 
 #ifdef __SANITIZE_ADDRESS__
