@@ -55,15 +55,17 @@ class Kernels:
         if norm is not None:
             x, raw = x.new_empty(x.shape), x
             self.norm(x, raw, norm)
-        if bias is None and activation is None and not gated:
-            if residual is None:
-                torch.mm(x, weight.T, out=out)
-                return
-            if residual is out:
-                out.addmm_(x, weight.T)
-                return
-        products = torch.mm(x, weight.T, out=x.new_empty(0))  # `out` keeps autocast away
-        self._queue.epilogue(out, products, bias, activation, gated, residual)
+        # Where BLAS can do the whole epilogue itself, that saves a pass over the products.
+        plain = activation is None and not gated
+        if plain and bias is None and residual is None:
+            torch.mm(x, weight.T, out=out)
+        elif plain and bias is None and residual is out:
+            out.addmm_(x, weight.T)
+        elif plain and residual is None and bias is not None and _is_bias_of(weight, bias):
+            torch.addmm(bias, x, weight.T, out=out)
+        else:
+            products = torch.mm(x, weight.T, out=x.new_empty(0))  # `out` keeps autocast away
+            self._queue.epilogue(out, products, bias, activation, gated, residual)
 
     def attention(
         self,
@@ -164,6 +166,11 @@ def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callabl
 def max_recorded_tokens(device: torch.device, dtype: torch.dtype) -> int:
     """Passes of more tokens than this are faster launched one kernel at a time."""
     return backend_for(device).max_recorded_tokens(DTYPES.index(dtype))
+
+
+def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:
+    expected = (weight.shape[:1], weight.dtype, weight.device)
+    return isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected
 
 
 def _stream(device: torch.device) -> int:
