@@ -11,7 +11,7 @@ set_source_files_properties(runtime.cpp PROPERTIES
 target_include_directories(fastinf_cuda SYSTEM PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}>")
 
-set(nvcc_options --expt-relaxed-constexpr -Xfatbin=-compress-all)
+set(nvcc_options ${gencode_options} --expt-relaxed-constexpr -Xfatbin=-compress-all)
 if(FASTINF_LINEINFO)
   list(APPEND nvcc_options -lineinfo)
 endif()
