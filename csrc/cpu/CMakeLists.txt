@@ -17,7 +17,8 @@ function(add_cpu_kernels isa)
     kernels/tokens.cpp)
   target_compile_definitions(fastinf_cpu_${isa} PRIVATE FASTINF_ISA=${isa})
   # Where a value is rounded is part of an op, so only an explicit `fma` may fuse.
-  target_compile_options(fastinf_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fno-math-errno ${ARGN})
+  target_compile_options(fastinf_cpu_${isa} PRIVATE
+    -O2 -ffp-contract=off -fno-math-errno -fno-tree-vectorize ${ARGN})
   target_sources(fastinf_cpu PRIVATE $<TARGET_OBJECTS:fastinf_cpu_${isa}>)
 endfunction()
 

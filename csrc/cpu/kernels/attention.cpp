@@ -16,6 +16,9 @@ namespace {
 constexpr int kWantedTasks = 256, kMaxSplits = 64, kMinSplitKeys = 128;
 constexpr int kDensePageShift = 30;
 
+// One head of each token is a pattern that the hardware does not prefetch.
+constexpr int kRowsAhead = 4;
+
 // A head of `head_dim` floats, normalised, rotated and rounded, padded with zeros.
 template <typename T>
 void prepare_head(float* head, const T* source, const AttentionArgs& args, const Norm& norm,
@@ -185,6 +188,7 @@ class Attention {
     for (int q = 0; q < block.queries; ++q) {
       const int token = place.sequence.first_row + row;
       const T* query = head_of(args_.q, token, place.kv_head) + member * args_.q.group_stride;
+      prefetch_row(query + kRowsAhead * args_.q.token_stride, args_.head_dim);
       prepare_head(block.heads[q], query, args_, args_.q_norm, token);
       block.index[q] = place.sequence.cached + row;
       block.slope[q] = args_.slopes ? args_.slopes[place.kv_head * args_.group + member] : 0;
@@ -197,6 +201,7 @@ class Attention {
     for (int q = 0; q < block.queries; ++q) {
       T* out = row_of<T>(args_.out, place.sequence.first_row + row) +
                (int64_t{place.kv_head} * args_.group + member) * args_.head_dim;
+      prefetch_row(out + kRowsAhead * args_.out.stride, args_.head_dim);
       const float total = block.total[q];
       for_lanes(args_.head_dim, [&](int64_t i, int lanes) {
         store(out + i, load(block.heads[q] + i) / total, lanes);

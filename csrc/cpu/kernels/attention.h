@@ -71,17 +71,19 @@ class Scoring {
         farthest_(args.window ? args.window - 1 : INT32_MAX),
         nearest_(args.causal ? 0 : -farthest_) {}
 
+  // A key that the query does not see scores -infinity.
   FASTINF_INLINE Vec score(Vec dot, Ints distance, Vec slope) const {
-    Vec score = dot * scale_;
+    Vec score = scale(dot);
     if (soft_cap_) score = soft_cap_ * tanh(score);
-    return sloped_ ? score - slope * abs(to_float(distance)) : score;
-  }
-
-  FASTINF_INLINE Vec mask(Vec score, Ints distance) const {
+    if (sloped_) score -= slope * abs(to_float(distance));
     return (distance < nearest_) | (distance > farthest_) ? splat(-kInfinity) : score;
   }
 
-  bool masks_any(int least, int greatest) const { return least < nearest_ || greatest > farthest_; }
+  // Whether `scale` gives the whole score for all distances from `least` to `greatest`.
+  bool only_scales(int least, int greatest) const {
+    return !soft_cap_ && !sloped_ && least >= nearest_ && greatest <= farthest_;
+  }
+  FASTINF_INLINE Vec scale(Vec dot) const { return dot * scale_; }
 
  private:
   float scale_, soft_cap_;

@@ -53,7 +53,7 @@ float weigh(float* weights, const Scoring scoring, QueryBlock& block, int q, int
   for (int j = 0; j < count; j += kLanes) {
     const Ints distance = block.index[q] - first_key - j - kLaneIndex;
     const Vec score = scoring.score(load(weights + j), distance, splat(block.slope[q]));
-    const Vec masked = kLaneIndex < count - j ? scoring.mask(score, distance) : splat(-kInfinity);
+    const Vec masked = kLaneIndex < count - j ? score : splat(-kInfinity);
     store(weights + j, masked);
     largest = max(masked, largest);
   }

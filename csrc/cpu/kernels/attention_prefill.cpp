@@ -50,26 +50,33 @@ void multiply_keys(Panel& panel, const Tile& keys, int count, int head_dim) {
 }
 
 // Turns dot products into weights, and sets the factor for the earlier sums.
-void weigh(Panel& panel, const Scoring scoring, int first_key, int count) {
-  const bool on_edge =
-      scoring.masks_any(panel.first_index - (first_key + count - 1), panel.last_index - first_key);
+[[gnu::flatten]] void weigh(Panel& panel, const Scoring scoring, int first_key, int count) {
+  PanelRow maximum = {panel.maximum[0], panel.maximum[1]}, total = {};
+  const auto for_weights = [&](const auto& body) {
+    for (int j = 0; j < count; ++j)
+      body(panel.weights[j][0], j, 0), body(panel.weights[j][1], j, 1);
+  };
+  const int last_key = first_key + count - 1;
+  if (scoring.only_scales(panel.first_index - last_key, panel.last_index - first_key)) {
+    for_weights([&](Vec& weight, int, int half) {
+      weight = scoring.scale(weight);
+      maximum[half] = max(weight, maximum[half]);
+    });
+  } else {
+    for_weights([&](Vec& weight, int j, int half) {
+      weight = scoring.score(weight, panel.index[half] - (first_key + j), panel.slope[half]);
+      maximum[half] = max(weight, maximum[half]);
+    });
+  }
+  for_weights([&](Vec& weight, int, int half) {
+    weight = exp_negative(weight - maximum[half]);
+    total[half] += weight;
+  });
+  FASTINF_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const Vec slope = panel.slope[half];
-    Vec maximum = panel.maximum[half];
-    Ints distance = panel.index[half] - first_key;
-    for (int j = 0; j < count; ++j, distance -= 1) {
-      Vec score = scoring.score(panel.weights[j][half], distance, slope);
-      if (on_edge) score = scoring.mask(score, distance);
-      panel.weights[j][half] = score;
-      maximum = max(score, maximum);
-    }
-    Vec total{};
-    for (int j = 0; j < count; ++j) {
-      total += panel.weights[j][half] = exp_negative(panel.weights[j][half] - maximum);
-    }
-    panel.decay[half] = exp_negative(panel.maximum[half] - maximum);
-    panel.total[half] = fma(panel.total[half], panel.decay[half], total);
-    panel.maximum[half] = maximum;
+    panel.decay[half] = exp_negative(panel.maximum[half] - maximum[half]);
+    panel.total[half] = fma(panel.total[half], panel.decay[half], total[half]);
+    panel.maximum[half] = maximum[half];
   }
 }
 

@@ -56,6 +56,7 @@ FASTINF_INLINE Vec normalise(const Norm& norm, Statistics statistics, Vec x, int
 // Writes norm(row) as fp32, padded with zeros to whole vectors.
 template <typename T>
 void normalise_row(float* to, const T* row, const Norm norm, int64_t width) {
+  if (norm.kind == NormKind::kNone) return widen_row(to, row, width);
   const Statistics statistics = measure_row(norm, width, row);
   for_lanes(width, [&](int64_t i, int lanes) {
     const Vec x = normalise<T>(norm, statistics, load(row + i, lanes), i, lanes);
