@@ -30,8 +30,8 @@ def replace(model: Model, *, dtype: torch.dtype | None = None, strict: bool = Fa
     for name, reason in explain(model).declined.items():
         if strict:
             restore(model)
-            raise Unsupported(f"fastinf (strict=True) cannot replace {name}, for {reason}")
-        warnings.warn(f"fastinf: {name} keeps its stock forward, for {reason}", stacklevel=2)
+            raise Unsupported(f"fastinf cannot replace {name}. Reason: {reason}")
+        warnings.warn(f"fastinf: {name} keeps its stock forward. Reason: {reason}", stacklevel=2)
     return model
 
 
@@ -65,10 +65,9 @@ def explain(model: nn.Module) -> Explanation:
                 found.replaced_layers += runner.spec.layers
                 found.replaced[name] = f"{plan.policy.family}, {runner.dtype} on {runner.device}"
         elif hasattr(module, "config") and policy_for(module):
-            found.declined[name] = "want of a call to fastinf.replace"
+            found.declined[name] = "fastinf.replace has not been called on it"
     if not found.replaced and not found.declined:
-        supported = ", ".join(families())
-        found.declined[type(model).__name__] = f"want of a supported backbone ({supported})"
+        found.declined[type(model).__name__] = f"it has no backbone among {', '.join(families())}"
     found.fallbacks, found.stock_generations = dict(fallbacks), dict(stock_generations)
     return found
 

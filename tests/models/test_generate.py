@@ -188,8 +188,11 @@ def test_a_hook_on_the_head_is_not_skipped(device, inputs):
     assert_same_generation(*models, inputs, native=False)
 
 
+@pytest.mark.filterwarnings("ignore:fastinf")  # some releases then pass a mask that fits nothing
 def test_phi3_starts_a_new_cache_where_stock_does(device, inputs):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
-    models = pair("phi3", device, original_max_position_embeddings=10, rope_parameters=rope)
+    options = {"original_max_position_embeddings": 10, "rope_parameters": rope}
+    models = pair("phi3", device, strict=False, **options)
     assert_same_generation(*models, inputs, max_new_tokens=4)
-    assert_same_generation(*models, inputs, max_new_tokens=12, native=False)
+    assert_close(*(model.generate(**inputs, max_new_tokens=12) for model in models))
+    assert fastinf.explain(models[1]).native_generations == 1

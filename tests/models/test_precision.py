@@ -7,13 +7,7 @@ import torch
 
 import fastinf
 from fastinf.hf.plan import CACHE
-from models.zoo import DECODERS, FAMILIES, inputs_for, pair, real, runs_fused
-
-
-def assert_as_accurate(ours, theirs, exact):
-    """Our root-mean-square error against float32 is at most twice stock's own."""
-    our_error, their_error = ((found.float() - exact).norm() for found in (ours, theirs))
-    assert our_error <= 2 * their_error
+from models.zoo import DECODERS, FAMILIES, assert_as_accurate, inputs_for, pair, real, runs_fused
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

@@ -7,8 +7,7 @@ import torch
 import transformers as hf
 
 import fastinf
-from models.test_precision import assert_as_accurate
-from models.zoo import assert_same_generation, real, runs_fused
+from models.zoo import assert_as_accurate, assert_same_generation, real, runs_fused
 
 pytestmark = pytest.mark.hub
 

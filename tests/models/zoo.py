@@ -1,9 +1,11 @@
 """Tiny random models of every family, and batches for them."""
 
 import copy
+import re
 from contextlib import contextmanager
 from functools import cache
 
+import pytest
 import torch
 import transformers as hf
 
@@ -128,6 +130,12 @@ def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-4)
 
 
+def assert_as_accurate(ours, theirs, exact):
+    """Our root-mean-square error against float32 is at most twice stock's own."""
+    our_error, their_error = ((found.float() - exact).norm() for found in (ours, theirs))
+    assert our_error <= 2 * their_error
+
+
 def assert_same_forward(stock, fused, inputs, **options):
     with runs_fused(fused):
         found = fused(**inputs, **options)
@@ -162,3 +170,10 @@ def runs_fused(model):
     after = fastinf.explain(model)
     assert after.fused_calls > before.fused_calls
     assert after.fallbacks == before.fallbacks
+
+
+@contextmanager
+def falls_back(model, reason):
+    with pytest.warns(UserWarning, match=reason):
+        yield
+    assert any(re.search(reason, found) for found in fastinf.explain(model).fallbacks)

@@ -4,6 +4,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextvars import Context
 from typing import Any
 
 import torch
@@ -110,7 +111,8 @@ class Backbone(Override):
             if self._state[1] is None:
                 self._state[0].check()
                 check_modes(self.module.device)
-                plan = self._build()
+                # In a context of its own: what the present caller reads is not the self-check's.
+                plan = Context().run(self._build)
                 self._state = (Watch(self.module), plan)  # fusing has moved weights
             return self._state
 
@@ -151,12 +153,12 @@ class Backbone(Override):
     def _fall_back(self, reason: str) -> None:
         name = type(self.module).__name__
         if self.strict:
-            raise Unsupported(f"fastinf (strict=True) cannot run {name} with {reason}") from None
+            raise Unsupported(f"fastinf cannot fuse this {name} call. Reason: {reason}") from None
         with self._lock:
             self.fallbacks[reason] += 1
             first = self.fallbacks[reason] == 1
         if first:
-            warnings.warn(f"fastinf: {name} runs its stock forward, for {reason}", stacklevel=3)
+            warnings.warn(f"fastinf: {name} runs its stock forward. Reason: {reason}", stacklevel=3)
 
 
 class Conversion(Override):

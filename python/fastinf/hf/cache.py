@@ -38,25 +38,34 @@ class CacheAdapter:
             return 0
         if len(cache.layers) != len(self._windows):
             raise Unsupported("a cache with another number of layers than the model")
+        causal = self._runner.spec.causal
         for layer, window in zip(cache.layers, self._windows, strict=True):
-            if type(layer) is not DynamicLayer and (
-                type(layer) is not DynamicSlidingWindowLayer or layer.sliding_window != window
-            ):
+            if type(layer) is DynamicSlidingWindowLayer:
+                fits = layer.sliding_window == window or not causal
+            else:
+                fits = type(layer) is DynamicLayer
+            if not fits:
                 raise Unsupported(f"a cache layer that does not fit the model ({layer})")
-        return cache.get_seq_length()
+        length = int(cache.get_seq_length())  # a crop by a tensor leaves a tensor
+        if length and not causal:
+            raise Unsupported("a filled cache under bidirectional attention")
+        return length
 
     def open(self, cache: Any, batch: int, past: int, new: int) -> KvStore:
         """A store with the cache's `past` slots, and room for `new` more."""
         runner = self._runner
         tensors = [tensor for layer in cache.layers for tensor in (layer.keys, layer.values)]
-        if past and (store := _reclaim(tensors)) and store.buffer.shape[1] == batch:
-            self._check(cache, [store.buffer[0]], batch, past, runner.spec.kv_heads)
+        if past and (store := _reclaim(tensors)):
+            self._check(tensors[0], batch)
             store.reserve(past + new)
             return store
 
         store = KvStore.empty(runner.spec, batch, past + new, runner.dtype, runner.device)
         if past:
-            self._check(cache, tensors, batch, past, runner.spec.kv_heads * self._repeats)
+            if any(layer.get_seq_length() != past for layer in cache.layers):
+                raise Unsupported("a cache whose layers differ in length")
+            for tensor in tensors:
+                self._check(tensor, batch)
             store.length = past
             starts = [past - layer.keys.shape[2] for layer in cache.layers]
             if any(starts):  # what has slid out of a window is unseen, but must be finite
@@ -80,18 +89,19 @@ class CacheAdapter:
                 layer.cumulative_length = store.length
         vars(store.buffer)[_GIVEN] = (store.length, list(map(weakref.ref, views)))
 
-    def _check(self, cache: Any, tensors: list[Tensor], batch: int, past: int, heads: int) -> None:
-        runner = self._runner
-        expected = (batch, heads, runner.spec.head_dim, runner.dtype, runner.device)
-        for tensor in tensors:
-            if tensor is None or tensor.dim() != 4:
-                raise Unsupported("a cache whose layers differ in length")
-            if (*tensor.shape[:2], tensor.shape[3], tensor.dtype, tensor.device) != expected:
-                raise Unsupported("a cache of another batch size, shape, dtype or device")
-            if tensor.requires_grad and torch.is_grad_enabled():
-                raise Unsupported("gradients (of the cache)")
-        if len(tensors) > 1 and any(layer.get_seq_length() != past for layer in cache.layers):
-            raise Unsupported("a cache whose layers differ in length")
+    def _check(self, tensor: Tensor, batch: int) -> None:
+        runner, spec = self._runner, self._runner.spec
+        expected = (
+            batch,
+            spec.kv_heads * self._repeats,
+            spec.head_dim,
+            runner.dtype,
+            runner.device,
+        )
+        if (*tensor.shape[:2], *tensor.shape[3:], tensor.dtype, tensor.device) != expected:
+            raise Unsupported("a cache of another batch size, shape, dtype or device")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Unsupported("gradients (of the cache)")
 
 
 def _reclaim(tensors: list[Tensor]) -> KvStore | None:
@@ -109,7 +119,8 @@ def _first_kept(layer: Any, length: int) -> int:
     if not layer.is_sliding:
         return 0
     if layer.record_past:  # nothing slides out until the next crop
-        return layer.cumulative_length and layer.cumulative_length - layer.keys.shape[2]
+        before = int(layer.cumulative_length)
+        return before and before - layer.keys.shape[2]
     return max(length - layer.sliding_window + 1, 0)
 
 

@@ -21,13 +21,13 @@ class Explanation:
 
     def __str__(self) -> str:
         def counted(reasons: dict[str, int]) -> list[str]:
-            return [f"  {count} for {reason}" for reason, count in reasons.items()]
+            return [f"  {reason}: {count}" for reason, count in reasons.items()]
 
         return "\n".join(
             [
                 f"replaced layers: {self.replaced_layers}",
                 *(f"  {name}: {what}" for name, what in self.replaced.items()),
-                *(f"  {name}: declined, for {why}" for name, why in self.declined.items()),
+                *(f"  {name} is declined: {why}" for name, why in self.declined.items()),
                 f"fused calls: {self.fused_calls}",
                 f"fallback calls: {self.fallback_calls}",
                 *counted(self.fallbacks),

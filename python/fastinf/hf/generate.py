@@ -20,7 +20,7 @@ from fastinf.hf.watch import has_hooks, hook_tables
 from fastinf.model.batch import Integers, spans, to_host
 from fastinf.model.decoding import Prompt, decoding
 from fastinf.model.spec import Unsupported
-from fastinf.policies.base import runs_as
+from fastinf.policies.base import policy_for, runs_as
 
 # Composite models that, after the prefill, are just their language model and its head.
 _COMPOSITES = ("LlavaForConditionalGeneration",)
@@ -78,7 +78,13 @@ class Generate(Override):
         model = self.module
         if self.previous or not type(model).generate.__module__.startswith("transformers."):
             return "a custom generate"
+        if not any(runs_as(model, name) for name in (self._causal_lm(), *_COMPOSITES)):
+            return f"the model class {type(model).__name__}"
         return None
+
+    def _causal_lm(self) -> str | type[nn.Module] | None:
+        policy = policy_for(self.backbone.module)
+        return None if policy is None else policy.causal_lm
 
     def _loop(
         self,
@@ -95,7 +101,7 @@ class Generate(Override):
             plan = self.backbone.plan()
             runner = plan.runner
             head = head_weights(model.get_output_embeddings(), runner.dtype, runner.device)
-            self._check_model(plan)
+            self._check_model()
             _check_settings(plan, config, input_ids, model_kwargs)
             padding, last_positions = _read_prompt(plan, input_ids, model_kwargs)
         except Unsupported as obstacle:
@@ -113,7 +119,7 @@ class Generate(Override):
         first = not config.is_assistant
         logits = model._prefill(input_ids, config, model_kwargs, first).logits[:, -1]
         cache = model_kwargs[CACHE]
-        past = cache.get_seq_length()
+        past = plan.cache.length(cache)
         store = plan.cache.open(cache, batch, past, 0)
         prompt = Prompt(input_ids, store, padding, last_positions)
         cap = runner.spec.logit_cap if runs_as(model, plan.policy.causal_lm) else None
@@ -136,11 +142,9 @@ class Generate(Override):
             sequences=sequences, scores=sampler.scores, logits=sampler.logits, **{CACHE: cache}
         )
 
-    def _check_model(self, plan: Plan) -> None:
+    def _check_model(self) -> None:
         """Our loop skips the modules around the backbone, so they must add nothing to a step."""
         model, backbone = self.module, self.backbone.module
-        if not any(runs_as(model, name) for name in (plan.policy.causal_lm, *_COMPOSITES)):
-            raise Unsupported(f"the model class {type(model).__name__}")
         for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):
             if not getattr(model, name).__module__.startswith("transformers."):
                 raise Unsupported(f"a custom {name}")

@@ -35,6 +35,7 @@ _BYSTANDERS = {
     "position_ids",
     "shift_labels",
     "token_type_ids",
+    "tokenizer",
     "use_cache",
 }
 
@@ -107,6 +108,8 @@ class Plan:
                 raise Unsupported(f"the argument {name}")
         if arguments["output_attentions"]:
             raise Unsupported("output_attentions")
+        if self.policy.words is None and self.policy.model.main_input_name not in arguments:
+            raise Unsupported(f"a call without {self.policy.model.main_input_name}")
         return arguments
 
     def _wanted_states(self, request: Any) -> range | set[int]:

@@ -80,7 +80,7 @@ def has_hooks(tables: list[Mapping[int, Any]]) -> bool:
 
 def check_modes(device: torch.device) -> None:
     """Raises under a torch mode that must see, or would change, each op."""
-    if torch.is_autocast_enabled(device.type):
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         raise Unsupported("autocast")
     if torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         raise Unsupported("tracing or a torch.func transform")

@@ -20,7 +20,7 @@ class GPTJ(GPT2):
     def spec(self) -> ModelSpec:
         config = self.config
         width = config.rotary_dim or config.n_embd
-        frequencies = 1.0 / 10000 ** (torch.arange(0, width, 2) / width)
+        frequencies = 1.0 / 10000 ** (torch.arange(0, width, 2).float() / width)
         return ModelSpec(
             layers=config.n_layer,
             hidden=config.n_embd,
@@ -29,5 +29,5 @@ class GPTJ(GPT2):
             norm_eps=config.layer_norm_epsilon,
             residual="parallel",
             activation=self.activation("activation_function"),
-            rope=Rope(frequencies.to(self.model.device, torch.float32), interleaved=True),
+            rope=Rope(frequencies.to(self.model.device), interleaved=True),
         )
