@@ -1,5 +1,6 @@
 """Recorded passes: reused, bounded, never shared, and free of torch and of the host."""
 
+import copy
 import threading
 
 import pytest
@@ -69,6 +70,16 @@ def test_a_step_calls_no_torch_op(device):
     assert calls(9) == calls(3)
 
 
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_forward_makes_one_transfer_each_way(family, device):
+    _, fused = pair(family, device)
+    inputs = padded([9, 4, 7], "right", device)
+    with TorchCalls() as mode:
+        fused.base_model(**inputs, position_ids=torch.arange(9, device=device)[None])
+    transfers = {"cpu", "item", "tolist", "__bool__", "__int__", "nonzero", "copy_"}
+    assert [name for name in mode.names if name in transfers] == ["cpu", "copy_"]
+
+
 @pytest.mark.parametrize(("family", "launches"), [("llama", 5), ("gptj", 5), ("gemma2", 7)])
 def test_launches_in_a_layer(family, launches, device, recorded):
     class Counting(Kernels):
@@ -127,13 +138,30 @@ def test_results_are_never_overwritten(family, device):
     assert all(map(torch.equal, kept, copies))
 
 
-def test_a_continued_cache_is_not_copied(device):
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_continued_cache_is_not_copied(device, mode):
     _, fused = pair("mistral", device)
-    cache = fused(tokens(1, 3, device))[CACHE]
-    storage = cache.layers[1].values.untyped_storage()
-    for _ in range(6):
-        fused(tokens(1, 1, device), **{CACHE: cache})
+    with mode():
+        cache = fused(tokens(1, 3, device))[CACHE]
+        storage = cache.layers[1].values.untyped_storage()
+        for _ in range(6):
+            fused(tokens(1, 1, device), **{CACHE: cache})
     assert cache.layers[0].keys.untyped_storage().data_ptr() == storage.data_ptr()
+
+
+def test_shallow_copies_of_a_cache_do_not_meet(device):
+    stock, fused = pair("llama", device)
+    ids = tokens(2, 5, device)
+    ids[1, :3] = ids[0, :3]
+    cache = fused(ids[:1, :3])[CACHE]
+    twin = copy.copy(cache)
+    twin.layers = [copy.copy(layer) for layer in cache.layers]
+    for column in (3, 4):
+        found = [
+            fused(ids[i : i + 1, column, None], **{CACHE: c}).logits
+            for i, c in enumerate((cache, twin))
+        ]
+        assert_close(torch.cat(found)[:, 0], stock(ids).logits[:, column])
 
 
 def test_threads_share_two_models(device):

@@ -49,6 +49,24 @@ def test_the_kernels_read_the_only_copy(family, device, runner_of):
 
 
 @layouts
+def test_replace_holds_less_than_one_layer_twice(family, monkeypatch):
+    model, cat = build(family, num_hidden_layers=6), torch.cat
+    seen = weakref.WeakSet(storages(model))
+    totals = [sum(storage.nbytes() for storage in seen)]
+
+    def measuring(*args, **kwargs):
+        result = cat(*args, **kwargs)
+        seen.add(result.untyped_storage())
+        totals.append(sum(storage.nbytes() for storage in seen))
+        return result
+
+    monkeypatch.setattr(torch, "cat", measuring)
+    fastinf.replace(model, strict=True)
+    layer = sum(p.nbytes for name, p in model.named_parameters() if ".0." in name)
+    assert totals[0] < max(totals) < totals[0] + layer
+
+
+@layouts
 def test_save_pretrained(family, tmp_path):
     stock, fused = pair(family)
     fused.save_pretrained(tmp_path)

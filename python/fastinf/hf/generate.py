@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -138,9 +138,8 @@ class Generate(Override):
             streamer.end()
         if not config.return_dict_in_generate:
             return sequences
-        return GenerateDecoderOnlyOutput(
-            sequences=sequences, scores=sampler.scores, logits=sampler.logits, **{CACHE: cache}
-        )
+        collected = {"scores": sampler.scores, "logits": sampler.logits, CACHE: cache}
+        return GenerateDecoderOnlyOutput(cast(torch.LongTensor, sequences), **collected)
 
     def _check_model(self) -> None:
         """Our loop skips the modules around the backbone, so they must add nothing to a step."""

@@ -121,7 +121,7 @@ class Plan:
             and self.policy.model._can_record_outputs
         ):
             raise Unsupported("a selection of hidden states")
-        selected = output_capturing.selected_hidden_states(request)
+        selected = output_capturing.selected_hidden_states(request) or []
         if not all(-count <= index < count for index in selected):
             raise Unsupported("a selection of hidden states that the model lacks")
         return {index % count for index in selected}

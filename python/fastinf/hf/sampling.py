@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import generation
-from transformers.generation import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.generation import StoppingCriteriaList
 
 from fastinf.model.decoding import Decoder, LateReader
 
@@ -35,8 +35,8 @@ class Sampler:
 
     def __init__(
         self,
-        config: GenerationConfig,
-        processors: LogitsProcessorList,
+        config: Any,
+        processors: Any,
         criteria: StoppingCriteriaList,
         streamer: Any,
         prompt_length: int,

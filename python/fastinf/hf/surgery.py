@@ -35,7 +35,7 @@ def _install_around(model: Any, backbones: list[Backbone]) -> None:
     head = model.get_output_embeddings()
     if type(head) is nn.Linear:
         Head.install(head).backbone = language_model
-    if isinstance(model, GenerationMixin):
+    if issubclass(type(model), GenerationMixin):
         Generate.install(model).backbone = language_model
 
 
