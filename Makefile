@@ -33,8 +33,10 @@ test: install $(VENV)/.dev build/emulator/build.ninja
 	$(TOOLS)/bin/cmake --build build/emulator --target _emulator
 	$(PYTEST) $(PYTEST_ARGS)
 
+# The newer huggingface-hub underneath names a pytest plugin that the older one lacks.
 test-oldest: install $(VENV)/.dev build/oldest/.installed
-	PYTHONPATH=$(abspath build/oldest) $(PYTEST) tests/models -m "not hub" -k "not emulator"
+	PYTHONPATH=$(abspath build/oldest) $(PYTEST) --disable-plugin-autoload -p xdist \
+	  tests/models -m "not hub" -k "not emulator"
 
 sanitize: install $(VENV)/.dev build/emulator/build.ninja
 	$(TOOLS)/bin/cmake --build build/emulator --target _emulator_asan

@@ -29,7 +29,7 @@ def generate(
     prompt: Annotated[str, typer.Argument(help="The text to answer or continue.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="For sampling.")] = None,
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if any.")] = True,
     dtype: Dtype = "auto",
     device: Device = "auto",
