@@ -26,12 +26,17 @@ FASTINF_INLINE float sum_row(int64_t width, const Term& term) {
 template <typename Read>
 Statistics measure(const Norm& norm, int64_t width, const Read& read) {
   if (norm.kind == NormKind::kNone) return {0, 1};
-  const float mean = norm.kind == NormKind::kLayer ? sum_row(width, read) / width : 0;
+  const bool centres = norm.kind == NormKind::kLayer;
+  const float estimate = centres ? sum_row(width, read) / width : 0;
+  // A large mean swamps the first sum. What the centred values add up to is its error.
+  Vec errors{};
   const float squares = sum_row(width, [&](int64_t i, int lanes) {
-    const Vec centred = kLaneIndex < lanes ? read(i, lanes) - mean : Vec{};
+    const Vec centred = kLaneIndex < lanes ? read(i, lanes) - estimate : Vec{};
+    errors += centred;
     return centred * centred;
   });
-  return {mean, 1 / __builtin_sqrtf(squares / width + norm.eps)};
+  return {centres ? estimate + reduce_sum(errors) / width : 0,
+          1 / __builtin_sqrtf(squares / width + norm.eps)};
 }
 
 template <typename T>

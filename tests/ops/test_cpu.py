@@ -1,0 +1,119 @@
+"""What is particular to the CPU back end: its blocking, its threads and its own conversions."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastinf import _C, ops
+from ops.accuracy import assert_same_bits
+from ops.attention_case import check_attention
+from ops.cases import check_linear
+from ops.rig import ACTIVATIONS, Rig
+
+on_each_isa = pytest.mark.parametrize(
+    "backend", [f"cpu-{isa}" for isa in _C.cpu_instruction_sets()], indirect=True
+)
+
+FUSED = {"norm": "layer", "bias": True, "activation": "gelu", "gated": True, "residual": True}
+
+COUNT_THREADS = """
+import os, sys, threading, torch
+from fastinf.ops._kernels import record
+
+def count():
+    before = len(os.listdir("/proc/self/task"))
+    replay()
+    print(len(os.listdir("/proc/self/task")) - before + 1)
+
+out, x, weight = torch.empty(1, 512), torch.zeros(1, 512), torch.zeros(512, 512)
+replay = record(x.device, lambda kernels: kernels.linear(out, x, weight))
+torch.set_num_threads(3)
+threading.Thread(target=count).start()
+"""
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@on_each_isa
+@pytest.mark.parametrize(
+    "shape",
+    [(1030, 13, 20), (270, 101, 40), (19, 200, 790), (70, 31, 385), (11, 131, 100), (3, 200, 70)],
+    ids=["slabs", "blocks", "slices-in-place", "slices-copied", "passes", "bands"],
+)
+def test_each_level_of_linear_blocking(backend, dtype, shape):
+    check_linear(Rig(backend, dtype), *shape)
+    check_linear(Rig(backend, dtype), *shape, **FUSED)
+
+
+@on_each_isa
+@pytest.mark.parametrize("window", [None, 290])
+@pytest.mark.parametrize("causal", [True, False])
+def test_split_keys_meet_decode_and_prefill_blocks(backend, causal, window):
+    options = {"group": 3, "head_dim": 20, "causal": causal, "window": window, "alibi": True}
+    check_attention(Rig(backend, torch.float32), [1, 40, 2], [700, 400, 3], **options)
+
+
+@on_each_isa
+def test_no_bit_depends_on_the_number_of_threads(backend, set_threads):
+    rigs = []
+    for threads in (1, 3):
+        set_threads(threads)
+        torch.manual_seed(0)
+        rigs.append([Rig(backend, torch.float32) for _ in range(4)])
+        check_linear(rigs[-1][0], 2, 300, 70, **FUSED)
+        check_linear(rigs[-1][1], 90, 110, 400, **FUSED)
+        check_attention(rigs[-1][2], [1, 1], [900, 300], kv_heads=2, rotary=1)
+        check_attention(rigs[-1][3], [130, 20], [0, 9], kv_heads=2, rotary=1)
+    for alone, shared in zip(*rigs, strict=True):
+        assert_same_bits(shared._buffers["out"], alone._buffers["out"])
+
+
+def test_a_new_python_thread_obeys_torch_set_num_threads():
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "MKL_DYNAMIC": "FALSE"}
+    command = [sys.executable, "-c", COUNT_THREADS]
+    assert subprocess.check_output(command, env=environment, text=True) == "3\n"
+
+
+@on_each_isa
+def test_every_16_bit_value_is_widened_and_rounded_as_torch_does(backend, half):
+    values = torch.arange(-(2**15), 2**15).short().view(half).view(256, 256)
+    rig = Rig(backend, half)
+    out = rig.output("out", 256, 256)
+    for scale in (1.0, 0.5, 1.5, 1.0009765625, 1e-3, 777.0):
+        rig.run(lambda kernels, scale=scale: kernels.embed(out, values, None, scale=scale), out)
+        expected = (values.float() * scale).to(half)
+        assert torch.equal(out.isnan(), expected.isnan())
+        assert_same_bits(out[~out.isnan()], expected[~out.isnan()])
+
+
+@on_each_isa
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations_keep_nan_and_infinity(backend, activation):
+    rig = Rig(backend, torch.float32)
+    x, out = rig.place("x", torch.tensor([[torch.nan, torch.inf]])), rig.output("out", 1, 2)
+    rig.run(lambda kernels: kernels._queue.epilogue(out, x, None, activation, False, None), out)
+    assert out[0, 0].isnan()
+    assert out[0, 1] == torch.inf
+
+
+@on_each_isa
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_nan_key_spoils_the_queries_that_see_it(backend, rows):
+    q, k, v = torch.randn(3, rows, 1, 8)
+    k[rows // 2, 0, 3] = torch.nan
+    spoiled = ops.attention(q, k, v, causal=True).isnan().flatten(1)
+    assert spoiled[rows // 2 :].all()
+    assert not spoiled[: rows // 2].any()
+
+
+def test_an_unknown_instruction_set_is_named_with_the_choices():
+    with pytest.raises(ValueError, match=r'"mmx" is not available.*baseline'):
+        _C.cpu_backend("mmx")
