@@ -16,9 +16,11 @@ function(add_cpu_kernels isa)
     kernels/table.cpp
     kernels/tokens.cpp)
   target_compile_definitions(fastinf_cpu_${isa} PRIVATE FASTINF_ISA=${isa})
-  # Where a value is rounded is part of an op, so only an explicit `fma` may fuse.
   target_compile_options(fastinf_cpu_${isa} PRIVATE
-    -O2 -ffp-contract=off -fno-math-errno -fno-tree-vectorize ${ARGN})
+    ${ARGN} -O2 -fno-math-errno
+    -ffp-contract=off # where a value is rounded is part of an op, so only `fma` fuses
+    -fno-tree-vectorize # the loops left scalar are short
+    $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>) # on Arm, hoisted loads spill the register tiles
   target_sources(fastinf_cpu PRIVATE $<TARGET_OBJECTS:fastinf_cpu_${isa}>)
 endfunction()
 
