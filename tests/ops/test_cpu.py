@@ -45,7 +45,7 @@ def set_threads():
 @on_each_isa
 @pytest.mark.parametrize(
     "shape",
-    [(1030, 13, 20), (270, 101, 40), (19, 200, 790), (70, 31, 385), (11, 131, 100), (3, 200, 70)],
+    [(520, 13, 20), (270, 101, 40), (19, 200, 790), (70, 31, 385), (11, 131, 100), (3, 200, 70)],
     ids=["slabs", "blocks", "slices-in-place", "slices-copied", "passes", "bands"],
 )
 def test_each_level_of_linear_blocking(backend, dtype, shape):

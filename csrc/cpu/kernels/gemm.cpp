@@ -2,7 +2,7 @@
 //
 // The tokens are normalised into fp32 panels in scratch. A task is a block of panels times a run of
 // weight rows. For each slice of the depth, the block's panels stream from L2 past a strip of
-// weight rows that is widened into L1, while the next strip is prefetched.
+// weight rows in L1, while the next strip is prefetched.
 #include "cpu/kernels/linear.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/panel.h"
@@ -17,8 +17,8 @@ constexpr int kMaxTaskRows = 96, kMinTaskFeatures = 24, kTasksPerThread = 8;
 constexpr int kMaxInPlacePanels = 4;
 constexpr int kStripStride = kMaxSlice + 16;
 
-// Tokens are packed and multiplied this many at a time, which bounds the scratch.
-constexpr int64_t kSlabTokens = 1024;
+// Tokens are packed and multiplied this many at a time, so that the scratch stays in cache.
+constexpr int64_t kSlabTokens = 512;
 
 // The steps between two prefetches: a cache line of fp32.
 constexpr int kRun = 16;
