@@ -104,6 +104,7 @@ def _attention(
         rows,
         torch.tensor(describe_cache(keys, values), device=device),
         cache_aligned=True,
+        fresh_rows=() if cached else [rows] * batch,
     )
     rotary = torch.rand(tokens, 2, head_dim // 2, device=device)
     out, kernels = clock.random(tokens, KV_HEADS * GROUP * head_dim), Kernels(device)

@@ -188,10 +188,10 @@ std::optional<Op> epilogue(Reader& reader, Handle out, Handle products, Handle b
 }
 
 std::optional<Op> attention(Reader& reader, Handle out, Handle q, Handle k, Handle v,
-                            Handle sequences, int max_rows, Handle cache, bool cache_aligned,
-                            Handle pages, Handle q_norm, Handle k_norm, Handle rotary,
-                            bool interleaved, bool causal, int window, float scale, float soft_cap,
-                            Handle slopes) {
+                            Handle keys_out, Handle sequences, int max_rows, Handle cache,
+                            bool cache_aligned, Handle pages, Handle q_norm, Handle k_norm,
+                            Handle rotary, bool interleaved, bool causal, int window, float scale,
+                            float soft_cap, Handle slopes) {
   const Tensor queries = reader.read("q", q);
   const DType dtype = queries.float_dtype();
   queries.expect(dtype, {kAny, kAny, kAny, kAny});
@@ -225,6 +225,8 @@ std::optional<Op> attention(Reader& reader, Handle out, Handle q, Handle k, Hand
       .q = {queries.data(), queries.stride(0), queries.stride(1), queries.stride(2)},
       .k = read_heads("k", k),
       .v = read_heads("v", v),
+      .keys_out = optional_matrix(reader, "keys_out", keys_out, dtype, tokens,
+                                  int64_t{kv_heads} * head_dim),
       .sequences = static_cast<const Sequence*>(table.data()),
       .sequence_count = extent(table, 0),
       .max_rows = max_rows,

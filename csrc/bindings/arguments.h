@@ -47,10 +47,10 @@ std::optional<Op> epilogue(Reader& reader, Handle out, Handle products, Handle b
                            Handle activation, bool gated, Handle residual);
 
 std::optional<Op> attention(Reader& reader, Handle out, Handle q, Handle k, Handle v,
-                            Handle sequences, int max_rows, Handle cache, bool cache_aligned,
-                            Handle pages, Handle q_norm, Handle k_norm, Handle rotary,
-                            bool interleaved, bool causal, int window, float scale, float soft_cap,
-                            Handle slopes);
+                            Handle keys_out, Handle sequences, int max_rows, Handle cache,
+                            bool cache_aligned, Handle pages, Handle q_norm, Handle k_norm,
+                            Handle rotary, bool interleaved, bool causal, int window, float scale,
+                            float soft_cap, Handle slopes);
 
 std::optional<Op> rotary_table(Reader& reader, Handle table, Handle positions, Handle frequencies,
                                float scale);

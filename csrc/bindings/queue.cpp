@@ -129,6 +129,10 @@ void bind_queue(py::module_& module) {
            [](const Backend& backend, int dtype, int64_t tokens, int64_t rows, int64_t depth) {
              return backend.prefers_blas(static_cast<DType>(dtype), tokens, rows, depth);
            })
+      .def("prefers_sdpa",
+           [](const Backend& backend, int dtype, int64_t rows, int head_dim) {
+             return backend.prefers_sdpa(static_cast<DType>(dtype), rows, head_dim);
+           })
       .def("max_recorded_tokens",
            [](const Backend& backend, int dtype) {
              return backend.max_recorded_tokens(static_cast<DType>(dtype));

@@ -39,6 +39,9 @@ void run_attention(const AttentionArgs& args, const Context& context) {
   switch (plan.kernel) {
     case AttentionKernel::kDecode:
       return launch_decode_attention(args, plan, context);
+    case AttentionKernel::kNone:
+      launch_rope_append(args, plan, context);
+      return;
     case AttentionKernel::kFlash:
       return launch_flash_attention(launch_rope_append(args, plan, context), plan, context);
     case AttentionKernel::kSimple:
@@ -50,8 +53,9 @@ void run_attention(const AttentionArgs& args, const Context& context) {
 
 ScratchSize KernelBackend::scratch_size(const Op& op) const {
   if (const auto* args = std::get_if<LinearArgs>(&op)) {
-    if (!plan_linear(*args, properties_).separate_norm) return {};
-    return {.bytes = args->tokens * args->depth * size_of(args->dtype)};
+    const LinearPlan plan = plan_linear(*args, properties_);
+    if (plan.separate_norm) return {.bytes = args->tokens * args->depth * size_of(args->dtype)};
+    return plan.kernel == LinearKernel::kSkinny ? skinny_gemm_scratch(*args, plan) : ScratchSize{};
   }
   if (const auto* args = std::get_if<AttentionArgs>(&op)) {
     const AttentionPlan plan = plan_attention(*args, properties_);
@@ -78,6 +82,10 @@ void KernelBackend::run(const Op& op, const Launch& launch) const {
 bool KernelBackend::prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows,
                                  int64_t depth) const {
   return cuda::prefers_blas(dtype, tokens, weight_rows, depth, properties_);
+}
+
+bool KernelBackend::prefers_sdpa(DType dtype, int64_t rows, int head_dim) const {
+  return cuda::prefers_sdpa(dtype, rows, head_dim, properties_);
 }
 
 int64_t KernelBackend::max_recorded_tokens(DType dtype) const {

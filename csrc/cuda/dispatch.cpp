@@ -11,6 +11,9 @@ constexpr int kSkinnyBlockTokens = 64;
 constexpr int kSkinnyNormTokens = 64;
 constexpr int kSkinnyWideBlocks = 200;
 constexpr int kSkinnyPrefetchDepth = 0;
+constexpr int kSkinnySplitDepth = 1024;
+constexpr int kSkinnySplitBlocks = 100;
+constexpr int kSdpaRows = 4096;
 constexpr int kGemvRows = 0;
 constexpr int kGemvPrefetchDepth = 0;
 constexpr int kGemvPrefetchBlocks = 0;
@@ -47,6 +50,7 @@ LinearPlan plan_gemv(const LinearArgs& args, const DeviceProperties& device) {
           false,
           rows,
           1,
+          0,
           kGemvPrefetchDepth,
           kGemvPrefetchBlocks * device.sm_count};
 }
@@ -57,8 +61,16 @@ LinearPlan plan_skinny(const LinearArgs& args, const DeviceProperties& device) {
   while (tokens < std::min<int64_t>(args.tokens, kSkinnyBlockTokens)) tokens *= 2;
   const int64_t wide_blocks = ceil_div(args.features, 32) * ceil_div(args.tokens, tokens);
   const bool wide = args.epilogue.gated || 100 * wide_blocks >= kSkinnyWideBlocks * device.sm_count;
-  return {LinearKernel::kSkinny, args.tokens > kSkinnyNormTokens, wide ? 32 : 16, tokens,
-          kSkinnyPrefetchDepth};
+  const bool fuses_norm = args.tokens <= kSkinnyNormTokens && aligned(args.norm);
+  // Splits need the scratch that a separate norm would take.
+  const bool may_split = fuses_norm || args.norm.kind == NormKind::kNone;
+  const int64_t blocks = ceil_div(args.features, wide && !args.epilogue.gated ? 32 : 16) *
+                         ceil_div(args.tokens, tokens);
+  const int64_t splits =
+      may_split ? std::max<int64_t>(kSkinnySplitBlocks * device.sm_count / 100 / blocks, 1) : 1;
+  const int64_t split_depth = ceil_div(args.depth, splits * kSkinnySplitDepth) * kSkinnySplitDepth;
+  return {LinearKernel::kSkinny,         !fuses_norm,         wide ? 32 : 16, tokens,
+          static_cast<int>(split_depth), kSkinnyPrefetchDepth};
 }
 
 LinearPlan plan_tiled(const LinearArgs& args, const DeviceProperties& device) {
@@ -116,6 +128,7 @@ int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device) {
 
 AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device) {
   const int padded_dim = args.head_dim <= 64 ? 64 : args.head_dim <= 128 ? 128 : 256;
+  if (args.keys_out.data) return {AttentionKernel::kNone, padded_dim};
   const DType dtype = args.dtype;
   const bool chunked = aligned(args.head_dim, dtype) && aligned(args.out, dtype) &&
                        aligned(args.q, dtype) && aligned(args.k, dtype) && aligned(args.v, dtype) &&
@@ -130,6 +143,13 @@ AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& 
   const int64_t splits = std::clamp<int64_t>(kDecodeBlocksPerSm * device.sm_count / blocks, 1, 64);
   return {AttentionKernel::kDecode, padded_dim, padded_dim == 256 ? 4 : kDecodeWarps,
           args.cache ? static_cast<int>(splits) : 1, kDecodeSplitKeys};
+}
+
+// From sm_90 on, cuDNN has tensor-core instructions that are faster than mma.sync. It also takes
+// time to plan each new length, which only a long sequence earns back.
+bool prefers_sdpa(DType dtype, int64_t rows, int head_dim, const DeviceProperties& device) {
+  return device.arch >= 90 && dtype != DType::kFloat32 && aligned(head_dim, dtype) &&
+         rows >= kSdpaRows;
 }
 
 }  // namespace fastinf::cuda

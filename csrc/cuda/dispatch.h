@@ -24,6 +24,7 @@ struct LinearPlan {
   bool separate_norm;       // the norm is a launch of its own, into scratch
   int block_rows;           // weight rows for each block
   int block_tokens;         // tokens for each block
+  int split_depth = 0;      // for kSkinny: the depth for each block
   int prefetch_depth = 0;   // how much of its rows a block asks L2 for, before it waits
   int prefetch_blocks = 0;  // this many blocks also do that for the block as many places later
 };
@@ -33,7 +34,7 @@ bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t dept
                   const DeviceProperties& device);
 int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device);
 
-enum class AttentionKernel { kDecode, kFlash, kSimple };
+enum class AttentionKernel { kDecode, kFlash, kSimple, kNone };
 
 inline constexpr int kDecodeBlockHeads = 8;
 
@@ -47,5 +48,6 @@ struct AttentionPlan {
 };
 
 AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device);
+bool prefers_sdpa(DType dtype, int64_t rows, int head_dim, const DeviceProperties& device);
 
 }  // namespace fastinf::cuda

@@ -51,6 +51,9 @@ struct AttentionArgs {
   int tokens, kv_heads, group, head_dim;
   Matrix out;  // [tokens, kv_heads * group * head_dim]
   Heads q, k, v;
+  // Optional, [tokens, kv_heads * head_dim]. The op then stops short of attending, and leaves the
+  // queries in `out` and the keys here, for torch's SDPA.
+  Matrix keys_out;
 
   const Sequence* sequences;
   int sequence_count;

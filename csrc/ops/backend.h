@@ -60,6 +60,12 @@ class Backend {
   virtual bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows,
                             int64_t depth) const = 0;
 
+  // Whether torch's SDPA beats our own kernel on sequences of about `rows` tokens and no past.
+  // Only a back end that says so is ever given `AttentionArgs::keys_out`.
+  virtual bool prefers_sdpa(DType /*dtype*/, int64_t /*rows*/, int /*head_dim*/) const {
+    return false;
+  }
+
   // The most tokens for which replaying a recorded pass, which cannot call BLAS, pays.
   virtual int64_t max_recorded_tokens(DType dtype) const = 0;
 

@@ -50,6 +50,7 @@ class Queue:
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        keys_out: Tensor | None,
         sequences: Tensor,
         max_rows: int,
         cache: Tensor | None,
@@ -99,6 +100,7 @@ class Backend:
     @property
     def name(self) -> str: ...
     def prefers_blas(self, dtype: int, tokens: int, weight_rows: int, depth: int, /) -> bool: ...
+    def prefers_sdpa(self, dtype: int, rows: int, head_dim: int, /) -> bool: ...
     def max_recorded_tokens(self, dtype: int, /) -> int: ...
     def queue(
         self, stream: int, allocate: Callable[[int, bool], Tensor], recording: bool, /

@@ -143,3 +143,23 @@ def test_only_the_later_ops_of_a_recording_are_dependent(emulate, monkeypatch, s
         replay()
         launch(Kernels(CPU))
     assert [launch.dependent for launch in launches] == 2 * expected + 3 * [False]
+
+
+def test_a_narrow_skinny_gemm_splits_its_depth_to_fill_the_sms(emulate):
+    with trace(emulate(sm_count=8)) as launches:
+        linear(4, features=32, depth=8192)
+    assert torch.tensor(launches[-1].grid).prod() >= 8
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        (8192, {}, "rope_append"),
+        (8192, {"window": 8}, "flash_attention"),
+        (128, {}, "flash_attention"),
+    ],
+)
+def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
+    with trace(emulate(arch=90)) as launches:
+        attention([rows], head_dim=8, group=1, **options)
+    assert [launch.name for launch in launches] == [expected]

@@ -129,6 +129,8 @@ def check_attention(
     )
     table = KvTable(sequences, max_rows or max(rows), *(stored.table_fields() if stored else ()))
 
+    table = table._replace(fresh_rows=() if any(cached or zeros) else rows)
+
     expected, expected_caches = [], []
     for wide in (False, True):
         *qkv, copy = copied((q[:tokens].flatten(1, 2), k[:tokens], v[:tokens], before), wide)

@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from fastinf.ops._kernels import Kernels
 from fastinf.ops._operands import KvTable
 from ops.accuracy import assert_accurate
 from ops.attention_case import Cache, check_attention, sequence_table
@@ -206,3 +207,28 @@ def test_random_shapes(backend, case):
         qk_norm=draw.choice([None, None, *NORM_KINDS]),
         fused=draw.choice([None, "by-kind", "by-head"]),
     )
+
+
+@pytest.mark.parametrize(
+    "backend", ["emulator-sm80"] + ["cuda"] * torch.cuda.is_available(), indirect=True
+)
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"rotary": 0.5, "qk_norm": "rms", "fused": "by-head"},
+        {"rotary": 1, "cached": [0, 0, 0], "cache": "padded"},
+        {"cached": [0, 0, 0], "cache": "paged"},
+        # SDPA cannot do these, whatever the back end prefers.
+        {"cached": [0, 0, 5]},
+        {"window": 4},
+        {"alibi": True},
+        {"soft_cap": 2.0},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_sdpa_route(backend, half, monkeypatch, causal, options):
+    monkeypatch.setattr(Kernels, "_prefers_sdpa", lambda self, q, rows: bool(rows))
+    rig = Rig(backend, half, recorded=False)
+    check_attention(rig, [19, 0, 33], kv_heads=2, causal=causal, **options)

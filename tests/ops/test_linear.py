@@ -58,6 +58,12 @@ def test_enough_wide_skinny_blocks_to_fill_the_emulator(backend, half, tokens):
     check_linear(Rig(backend, half), tokens, 275, 72, norm="layer", bias=True, in_place=True)
 
 
+@pytest.mark.parametrize("tokens", [3, 12, 24, 40, 70])
+def test_blocks_that_share_out_the_depth(backend, half, tokens):
+    check_linear(Rig(backend, half), tokens, 13, 3080, bias=True, in_place=True)
+    check_linear(Rig(backend, half), tokens, 13, 3080, norm="layer", **FUSED)
+
+
 @kernels
 @pytest.mark.parametrize("kind", NORM_KINDS)
 def test_norms(backend, dtype, shape, kind):

@@ -253,13 +253,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     Packed<float>::narrow(sums).store(partial.sums + d);
     if (d == 0) partial.softmax = softmax;
   });
-  ptx::sync_block();
-  if (thread_id() == 0) {
-    token.merges_splits = ptx::arrive(counters + blockIdx.x) == splits - 1;
-    if (token.merges_splits) counters[blockIdx.x] = 0;
+  if (arrives_last(counters + blockIdx.x, splits, token.merges_splits)) {
+    merge(of_splits, splits, heads, finish);
   }
-  ptx::sync_block();
-  if (token.merges_splits) merge(of_splits, splits, heads, finish);
 }
 
 int64_t blocks_per_split(const AttentionArgs& args) {

@@ -15,9 +15,13 @@ constexpr bool changes(const Norm& norm, const Rotary& rotary) {
   return norm.kind != NormKind::kNone || rotary.table;
 }
 
+constexpr bool writes_queries(const AttentionArgs& args) {
+  return changes(args.q_norm, args.rotary) || args.keys_out.data;
+}
+
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
-    rope_append_kernel(const AttentionArgs args, const AttentionArgs prepared) {
+    rope_append_kernel(const AttentionArgs args, const Matrix packed_keys) {
   const int index = blockIdx.x / args.max_rows, row = blockIdx.x % args.max_rows;
   const Sequence sequence = args.sequences[index];
   ptx::launch_dependents();
@@ -25,7 +29,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (row >= sequence.rows) return;
   const int token = sequence.first_row + row;
 
-  if (changes(args.q_norm, args.rotary)) {
+  if (writes_queries(args)) {
     for (int head = warp_id(); head < args.kv_heads * args.group; head += kWarps) {
       const int kv_head = head / args.group, member = head % args.group;
       prepare_head<T, kDim>(output_of<T>(args, token, kv_head, member),
@@ -33,43 +37,46 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
                             args.rotary, token);
     }
   }
-  if (!args.cache && !changes(args.k_norm, args.rotary)) return;
   for (int kv_head = warp_id(); kv_head < args.kv_heads; kv_head += kWarps) {
-    const auto slot = [&](auto which) {
-      return KvRows<T>(prepared, which, index, kv_head).at(sequence.cached + row);
+    const auto write_key = [&](T* target) {
+      prepare_head<T, kDim>(target, head_of<T>(args.k, token, kv_head), args.head_dim, args.k_norm,
+                            args.rotary, token);
     };
-    prepare_head<T, kDim>(slot(KvRows<T>::kKeys), head_of<T>(args.k, token, kv_head), args.head_dim,
-                          args.k_norm, args.rotary, token);
-    if (args.cache) {
-      prepare_head<T, kDim>(slot(KvRows<T>::kValues), head_of<T>(args.v, token, kv_head),
-                            args.head_dim, {}, {}, token);
-    }
+    const auto slot = [&](auto which) {
+      return KvRows<T>(args, which, index, kv_head).at(sequence.cached + row);
+    };
+    if (packed_keys.data) write_key(row_of<T>(packed_keys, token) + kv_head * args.head_dim);
+    if (!args.cache) continue;
+    write_key(slot(KvRows<T>::kKeys));
+    prepare_head<T, kDim>(slot(KvRows<T>::kValues), head_of<T>(args.v, token, kv_head),
+                          args.head_dim, {}, {}, token);
   }
 }
 
 }  // namespace
 
 ScratchSize rope_append_scratch(const AttentionArgs& args) {
-  if (args.cache || !changes(args.k_norm, args.rotary)) return {};
+  if (args.cache || args.keys_out.data || !changes(args.k_norm, args.rotary)) return {};
   return {.bytes = size_of(args.dtype) * args.tokens * args.kv_heads * args.head_dim};
 }
 
 AttentionArgs launch_rope_append(const AttentionArgs& args, const AttentionPlan& plan,
                                  const Context& context) {
   const int64_t dim = args.head_dim;
-  const bool new_queries = changes(args.q_norm, args.rotary);
-  const bool scratch_keys = rope_append_scratch(args).bytes > 0;
-  AttentionArgs prepared = args;
-  if (new_queries) prepared.q = {args.out.data, args.out.stride, args.group * dim, dim};
-  if (scratch_keys) prepared.k = {context.scratch, args.kv_heads * dim, dim, 0};
-  if (!new_queries && !scratch_keys && !args.cache) return prepared;
+  const Matrix keys = rope_append_scratch(args).bytes > 0
+                          ? Matrix{context.scratch, args.kv_heads * dim}
+                          : args.keys_out;
+  if (!writes_queries(args) && !keys.data && !args.cache) return args;
 
   const LaunchShape shape{{int64_t{args.sequence_count} * args.max_rows}, kWarps * kWarpSize};
   with_dtype(args.dtype, [&]<typename T> {
     with_constant<64, 128, 256>(plan.padded_dim, [&]<int kDim> {
-      launch("rope_append", rope_append_kernel<T, kDim>, shape, context, args, prepared);
+      launch("rope_append", rope_append_kernel<T, kDim>, shape, context, args, keys);
     });
   });
+  AttentionArgs prepared = args;
+  if (writes_queries(args)) prepared.q = {args.out.data, args.out.stride, args.group * dim, dim};
+  if (keys.data) prepared.k = {keys.data, keys.stride, dim, 0};
   return prepared;
 }
 

@@ -17,7 +17,7 @@ constexpr int kLoads = 8;
 constexpr int kStatsFloats = 2 * BlockSum::kFloatsPerCall;
 
 template <typename T, int kRows>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 2)
     gemv_kernel(const LinearArgs args, const LinearPlan plan) {
   constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
   const int band = blockIdx.x, token = blockIdx.y;

@@ -4,6 +4,9 @@
 // kRows weight rows and kTokens tokens; its warps share out the depth and add up through shared
 // memory at the end. Both operands go from global memory straight into fragments. A warp loads its
 // next slice of the weights before it multiplies this one, and the first before the wait.
+//
+// Where the bands are too few for the SMs, blocks share out the depth as well. They leave their
+// sums in scratch, and the one that finishes last adds those up, always in the same order.
 #include "cuda/launchers.h"
 #include "cuda/linear/prefetch.cuh"
 #include "cuda/normalize.cuh"
@@ -25,11 +28,17 @@ struct Shape {
   struct Shared {
     float partials[kWarps][kRoundTokens][kRows + 4];  // padded against bank conflicts
     RowStats stats[kTokens];
+    bool finishes;
   };
 
   struct Slice {
     Chunk weights[kSteps][kRows / 8];
   };
+};
+
+// The products behind one output; `up` is the second of a gated pair.
+struct alignas(8) Pair {
+  float product = 0, up = 0;
 };
 
 // Each token gets an equal run of lanes.
@@ -54,11 +63,14 @@ FASTINF_DEVICE void write_stats(const LinearArgs& args, int first_token, RowStat
 
 template <typename T, int kRows, int kTokens>
 __global__ void __launch_bounds__(kThreads)
-    skinny_gemm_kernel(const LinearArgs args, const LinearPlan plan) {
+    skinny_gemm_kernel(const LinearArgs args, const LinearPlan plan, Pair* of_splits,
+                       int32_t* counters) {
   using S = Shape<kRows, kTokens>;
   constexpr int kColumns = kTokens / 8, kStride = kWarps * S::kSliceDepth;
   auto& shared = *static_cast<typename S::Shared*>(ptx::shared_memory());
-  const int depth = static_cast<int>(args.depth), tokens = static_cast<int>(args.tokens);
+  const int tokens = static_cast<int>(args.tokens), splits = gridDim.y;
+  const int start = blockIdx.y * plan.split_depth;
+  const int end = std::min(start + plan.split_depth, static_cast<int>(args.depth));
   const int token_blocks = ceil_div(tokens, kTokens);  // neighbours, so that they share in L2
   const int band = blockIdx.x / token_blocks, first_token = blockIdx.x % token_blocks * kTokens;
   const int lane_depth = quad_slot() * 8;
@@ -73,23 +85,23 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int s = 0; s < S::kSteps; ++s) {
         const int k = begin + s * kStepDepth + lane_depth;
-        if (k < depth) slice.weights[s][r] = ptx::load_streaming(rows[r] + k);
+        if (k < end) slice.weights[s][r] = ptx::load_streaming(rows[r] + k);
       }
     }
     return slice;
   };
 
   ptx::launch_dependents();
-  auto next = load_slice(warp_id() * S::kSliceDepth);
+  auto next = load_slice(start + warp_id() * S::kSliceDepth);
   prefetch_norm<T>(args);
-  prefetch_band<T, kRows>(args, band, kStride, plan.prefetch_depth);
+  prefetch_band<T, kRows>(args, band, start + kStride, std::min(start + plan.prefetch_depth, end));
   ptx::wait_for_previous_kernel();
 
   const bool normed = args.norm.kind != NormKind::kNone;
   if (normed) write_stats<T, kTokens>(args, first_token, shared.stats);
 
   float sums[kColumns][kRows / 16][4] = {};
-  for (int begin = warp_id() * S::kSliceDepth; begin < depth; begin += kStride) {
+  for (int begin = start + warp_id() * S::kSliceDepth; begin < end; begin += kStride) {
     // Loads return in order, so the inputs, which are near, go ahead of the weights, which are far.
     Packed<T> inputs[S::kSteps][kColumns] = {};
 #pragma unroll
@@ -98,15 +110,14 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int s = 0; s < S::kSteps; ++s) {
         const int k = begin + s * kStepDepth + lane_depth;
-        if (k < depth && token < tokens)
-          inputs[s][c] = Packed<T>::load(row_of<T>(args.x, token) + k);
+        if (k < end && token < tokens) inputs[s][c] = Packed<T>::load(row_of<T>(args.x, token) + k);
       }
     }
     if (normed) {
 #pragma unroll
       for (int s = 0; s < S::kSteps; ++s) {
         const int k = begin + s * kStepDepth + lane_depth;
-        if (k >= depth) break;
+        if (k >= end) break;
         const NormColumns<T> columns(args.norm, k);
 #pragma unroll
         for (int c = 0; c < kColumns; ++c) {
@@ -130,6 +141,23 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   const int each = band_features(args.epilogue, kRows);
+  // Sixteen threads take the band's outputs for each of the block's tokens from `first`.
+  const auto for_each_output = [&](int first, auto visit) {
+    const int local = thread_id() / 16, token = first_token + first + local;
+    if (local >= S::kRoundTokens || token >= tokens) return;
+#pragma unroll 1
+    for (int row = thread_id() % 16; row < each && band * each + row < args.features; row += 16) {
+      visit(local, row, token, band * each + row);
+    }
+  };
+  const auto slot = [&](int split, int token, int feature) -> Pair& {
+    return of_splits[(split * tokens + token) * args.features + feature];
+  };
+  const auto finish = [&](int token, int feature, Pair pair) {
+    Outputs<T, 1>(args.epilogue, args.features, token, feature)
+        .store(args.epilogue, row_of<T>(args.out, token) + feature, {pair.product}, {pair.up});
+  };
+
 #pragma unroll
   for (int round = 0; round < kTokens; round += S::kRoundTokens) {
     if (round > 0) ptx::sync_block();
@@ -145,33 +173,53 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
     ptx::sync_block();
-#pragma unroll 1
-    for (int row = thread_id() % 16; row < each; row += 16) {
-      const int local = thread_id() / 16;
-      const int token = first_token + round + local, feature = band * each + row;
-      if (local >= S::kRoundTokens || token >= tokens || feature >= args.features) break;
-      const Outputs<T, 1> output(args.epilogue, args.features, token, feature);
-      Floats<1> product{}, up{};
+    for_each_output(round, [&](int local, int row, int token, int feature) {
+      Pair pair;
 #pragma unroll
       for (int warp = 0; warp < kWarps; ++warp) {
-        product[0] += shared.partials[warp][local][row];
-        if (args.epilogue.gated) up[0] += shared.partials[warp][local][row + each];
+        pair.product += shared.partials[warp][local][row];
+        if (args.epilogue.gated) pair.up += shared.partials[warp][local][row + each];
       }
-      output.store(args.epilogue, row_of<T>(args.out, token) + feature, product, up);
-    }
+      if (splits == 1) return finish(token, feature, pair);
+      slot(blockIdx.y, token, feature) = pair;
+    });
   }
+
+  if (splits == 1 || !arrives_last(counters + blockIdx.x, splits, shared.finishes)) return;
+#pragma unroll 1
+  for (int round = 0; round < kTokens; round += S::kRoundTokens) {
+    for_each_output(round, [&](int, int, int token, int feature) {
+      Pair pair;
+#pragma unroll 4
+      for (int split = 0; split < splits; ++split) {
+        const Pair part = slot(split, token, feature);
+        pair = {pair.product + part.product, pair.up + part.up};
+      }
+      finish(token, feature, pair);
+    });
+  }
+}
+
+Grid grid_of(const LinearArgs& args, const LinearPlan& plan) {
+  const int64_t bands = ceil_div(args.features, band_features(args.epilogue, plan.block_rows));
+  return {bands * ceil_div(args.tokens, plan.block_tokens), ceil_div(args.depth, plan.split_depth)};
 }
 
 template <typename T, int kRows, int kTokens>
 void launch_with(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
-  const int64_t bands = ceil_div(args.features, band_features(args.epilogue, kRows));
-  const LaunchShape shape{{bands * ceil_div(args.tokens, kTokens)},
-                          kThreads,
+  const LaunchShape shape{grid_of(args, plan), kThreads,
                           sizeof(typename Shape<kRows, kTokens>::Shared)};
-  launch("skinny_gemm", skinny_gemm_kernel<T, kRows, kTokens>, shape, context, args, plan);
+  launch("skinny_gemm", skinny_gemm_kernel<T, kRows, kTokens>, shape, context, args, plan,
+         static_cast<Pair*>(context.scratch), context.counters);
 }
 
 }  // namespace
+
+ScratchSize skinny_gemm_scratch(const LinearArgs& args, const LinearPlan& plan) {
+  const Grid grid = grid_of(args, plan);
+  if (grid.y == 1) return {};
+  return {grid.y * args.tokens * args.features * int64_t{sizeof(Pair)}, grid.x};
+}
 
 void launch_skinny_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
   with_half_dtype(args.dtype, [&]<typename T> {

@@ -41,6 +41,18 @@ FASTINF_DEVICE float warp_max(float value) {
   return value;
 }
 
+// True in the last of `blocks` blocks to get here, which then sees what all of them wrote before.
+// That block puts the counter back to zero. `shared_flag` is any spare byte of shared memory.
+FASTINF_DEVICE bool arrives_last(int32_t* counter, int blocks, bool& shared_flag) {
+  ptx::sync_block();
+  if (thread_id() == 0) {
+    shared_flag = ptx::arrive(counter) == blocks - 1;
+    if (shared_flag) *counter = 0;
+  }
+  ptx::sync_block();
+  return shared_flag;
+}
+
 // Every thread gets the result. Each call takes fresh shared memory, so one barrier is enough.
 class BlockSum {
  public:

@@ -48,6 +48,7 @@ class Pass:
         self._cache = self._inputs[self._cache_at : self._tokens_at]
         per_token = self._inputs[self._tokens_at :].view(4, tokens)
         self.ids, self.positions, self._types, self.places = per_token.unbind()
+        self._fresh_rows: list[int] = []
 
         # Idle rows of a reused pass go through the matrix products too, so they start finite.
         allocate = partial(
@@ -86,6 +87,8 @@ class Pass:
             if values is not None:
                 per_token[row, :count] = values
         _upload(self._inputs, host)
+        _, rows, cached, _ = batch.sequences.T
+        self._fresh_rows = [] if cached.any() else rows.tolist()
         self.stretch(batch.reach)
         if embeds is not None:
             self._embeds[:count] = embeds if batch.places is None else embeds[self.places[:count]]
@@ -112,7 +115,8 @@ class Pass:
         caches = self._cache.view(-1, 6).unbind() if shape.cached else [None] * len(weights.layers)
         aligned = self._spec.head_dim * weights.dtype.itemsize % 16 == 0
         for layer, cache in zip(weights.layers, caches, strict=True):
-            self._layer(kernels, layer, KvTable(self.sequences, shape.max_rows, cache, aligned))
+            table = KvTable(self.sequences, shape.max_rows, cache, aligned, None, self._fresh_rows)
+            self._layer(kernels, layer, table)
             if observe:
                 observe(self._hidden)
         self._finish(kernels)

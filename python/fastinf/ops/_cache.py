@@ -62,7 +62,8 @@ def build_table(k: Tensor, rows: list[int], cached: list[int], cache: KvCache | 
         else:
             pages = _int32(_pages_in_use(cache.keys, cache.page_table, rows, cached), k.device)
             page_shift = cache.keys.size(2).bit_length() - 1
-    table = KvTable(_int32(entries, k.device).view(len(rows), 4), max(rows, default=0))
+    sequences = _int32(entries, k.device).view(len(rows), 4)
+    table = KvTable(sequences, max(rows, default=0), fresh_rows=() if any(cached) else rows)
     if cache is None:
         return table
     return table._replace(

@@ -1,11 +1,13 @@
 """The kernels on caller-owned buffers, run at once or recorded for replay."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from fastinf.ops._backends import backend_for
 from fastinf.ops._operands import Activation, KvTable, Norm
@@ -86,12 +88,19 @@ class Kernels:
         slopes: Tensor | None = None,
     ) -> None:
         """q is [tokens, kv_heads, group, head_dim]; k and v are [tokens, kv_heads, head_dim]."""
+        plain = not (self._recording or window or soft_cap) and slopes is None
+        keys = k.new_empty(k.shape) if plain and self._prefers_sdpa(q, table.fresh_rows) else None
         self._queue.attention(
             out,
             q,
             k,
             v,
-            *table,
+            None if keys is None else keys.flatten(1),
+            table.sequences,
+            table.max_rows,
+            table.cache,
+            table.cache_aligned,
+            table.pages,
             q_norm,
             k_norm,
             rotary,
@@ -102,6 +111,11 @@ class Kernels:
             soft_cap or 0.0,
             slopes,
         )
+        if keys is not None:
+            queries = out.unflatten(1, (-1, q.size(3)))
+            # A copy, as SDPA's fast kernels need aligned rows.
+            values = v.clone(memory_format=torch.contiguous_format)
+            _attend_in_place(queries, keys, values, table.fresh_rows, scale=scale, causal=causal)
 
     def rotary_table(
         self, table: Tensor, positions: Tensor, frequencies: Tensor, scale: float = 1.0
@@ -139,6 +153,14 @@ class Kernels:
             scores, tokens, positions, sequences, lengths, history, step, stop_ids, pad_id
         )
 
+    def _prefers_sdpa(self, q: Tensor, rows: Sequence[int]) -> bool:
+        return (
+            len(rows) > 0
+            and q.dtype in DTYPES
+            and q.numel() > 0
+            and self._backend.prefers_sdpa(DTYPES.index(q.dtype), sum(rows) // len(rows), q.size(3))
+        )
+
     def _prefers_blas(self, x: Tensor, weight: Tensor) -> bool:
         # Operands that do not fit together go to our kernel, whose error names them.
         return (
@@ -166,6 +188,20 @@ def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callabl
 def max_recorded_tokens(device: torch.device, dtype: torch.dtype) -> int:
     """Passes of more tokens than this are faster launched one kernel at a time."""
     return backend_for(device).max_recorded_tokens(DTYPES.index(dtype))
+
+
+def _attend_in_place(
+    q: Tensor, k: Tensor, v: Tensor, rows: Sequence[int], *, scale: float, causal: bool
+) -> None:
+    """Replaces packed [tokens, heads, head_dim] queries with their results, by torch's SDPA."""
+    with torch.autocast(q.device.type, enabled=False):
+        for start, count in zip(accumulate(rows, initial=0), rows, strict=False):
+            query, key, value = (t[None, start : start + count].transpose(1, 2) for t in (q, k, v))
+            query.copy_(
+                scaled_dot_product_attention(
+                    query, key, value, is_causal=causal, scale=scale, enable_gqa=True
+                )
+            )
 
 
 def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What kernels take besides plain tensors. csrc/ops/attention.h has the KV table's layout."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -31,6 +32,7 @@ class KvTable(NamedTuple):
     cache: Tensor | None = None  # int64 [6], from `describe_cache`
     cache_aligned: bool = False  # from `is_aligned`
     pages: Tensor | None = None  # int32 [sequences, pages]
+    fresh_rows: Sequence[int] = ()  # each sequence's rows, on the host, if none has cached tokens
 
 
 def describe_cache(keys: Tensor, values: Tensor, page_shift: int = DENSE_PAGE_SHIFT) -> list[int]:
