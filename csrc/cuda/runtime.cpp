@@ -1,7 +1,9 @@
 // The CUDA back end on a real device: its properties, its graphs, and why it may be unusable.
 #include "cuda/runtime.h"
 
+#include <cuda.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <iterator>
@@ -13,20 +15,37 @@
 namespace fastinf::cuda {
 namespace {
 
-// Makes a device current for this thread, and puts back the one that was.
-class DeviceScope {
- public:
-  explicit DeviceScope(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "finding the current GPU");
-    if (previous_ != index_) check(cudaSetDevice(index_), "selecting the GPU");
-  }
-  DeviceScope(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    if (previous_ != index_) cudaSetDevice(previous_);
+// The driver's calls for a thread's current context. The binary must load where there is no driver.
+struct ContextCalls {
+  ContextCalls() {
+    void* driver = dlopen("libcuda.so.1", RTLD_LAZY);
+    if (!driver) throw std::runtime_error(std::string("loading the NVIDIA driver: ") + dlerror());
+    get = reinterpret_cast<decltype(get)>(dlsym(driver, "cuCtxGetCurrent"));
+    set = reinterpret_cast<decltype(set)>(dlsym(driver, "cuCtxSetCurrent"));
   }
 
+  decltype(&cuCtxGetCurrent) get;
+  decltype(&cuCtxSetCurrent) set;
+};
+
+// Makes a device current for this thread, and then puts back the context that was. Going back with
+// cudaSetDevice would create a context, and take memory, on a GPU that the user never touched.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index) {
+    calls().get(&previous_);
+    check(cudaSetDevice(index), "selecting the GPU");
+  }
+  DeviceScope(const DeviceScope&) = delete;
+  ~DeviceScope() { calls().set(previous_); }
+
  private:
-  int index_, previous_ = 0;
+  static const ContextCalls& calls() {
+    static const ContextCalls instance;
+    return instance;
+  }
+
+  CUcontext previous_ = nullptr;
 };
 
 template <auto kDestroy>
@@ -145,11 +164,10 @@ std::shared_ptr<Backend> make_backend(int index) {
   const int arch = running_architecture(gpu);
   if (arch == 0) {
     const std::string number = std::to_string(gpu);
-    throw std::runtime_error(
-        "this fastinf has no code for an sm_" + number +
-        " GPU (it has " FASTINF_CUDA_ARCHITECTURES "): " +
-        (gpu < 75 ? "the kernels need sm_75 or later, so use the CPU"
-                  : "rebuild it with -C cmake.define.CMAKE_CUDA_ARCHITECTURES=" + number));
+    throw std::runtime_error("this fastinf has no code for an sm_" + number +
+                             " GPU (it has " FASTINF_CUDA_ARCHITECTURES "): " +
+                             (gpu < 75 ? "the kernels need sm_75 or later, so use the CPU"
+                                       : "rebuild it with CUDAARCHS=" + number));
   }
   return std::make_shared<DeviceBackend>(
       index, DeviceProperties{arch, attribute(cudaDevAttrMultiProcessorCount),
