@@ -37,6 +37,13 @@ bool aligned(const Heads& heads, DType dtype) {
 
 bool aligned(const Norm& norm) { return aligned(norm.weight) && aligned(norm.bias); }
 
+bool heads_are_chunked(const AttentionArgs& args) {
+  const DType dtype = args.dtype;
+  return aligned(args.head_dim, dtype) && aligned(args.out, dtype) && aligned(args.q, dtype) &&
+         aligned(args.k, dtype) && aligned(args.v, dtype) && aligned(args.keys_out, dtype) &&
+         (!args.cache || args.cache_aligned);
+}
+
 bool has_tensor_cores(DType dtype, const DeviceProperties& device) {
   return dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && device.arch >= 80);
 }
@@ -102,6 +109,12 @@ bool is_chunked(const Matrix& out, const Epilogue& epilogue, DType dtype, int64_
          aligned(epilogue.residual, dtype);
 }
 
+bool rotates_in_chunks(const AttentionArgs& args) {
+  return heads_are_chunked(args) && aligned(args.q_norm) && aligned(args.k_norm) &&
+         aligned(args.rotary.table) && aligned(args.rotary.pairs, args.dtype) &&
+         !args.rotary.interleaved;
+}
+
 // Few rows are bound by latency and want many threads; many rows want many loads for each thread.
 int norm_threads(const NormArgs& args, int elements_per_load, int loads_per_thread,
                  const DeviceProperties& device) {
@@ -129,11 +142,8 @@ int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device) {
 AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device) {
   const int padded_dim = args.head_dim <= 64 ? 64 : args.head_dim <= 128 ? 128 : 256;
   if (args.keys_out.data) return {AttentionKernel::kNone, padded_dim};
-  const DType dtype = args.dtype;
-  const bool chunked = aligned(args.head_dim, dtype) && aligned(args.out, dtype) &&
-                       aligned(args.q, dtype) && aligned(args.k, dtype) && aligned(args.v, dtype) &&
-                       (!args.cache || args.cache_aligned);
-  if (!chunked || !has_tensor_cores(dtype, device)) return {AttentionKernel::kSimple, padded_dim};
+  if (!heads_are_chunked(args) || !has_tensor_cores(args.dtype, device))
+    return {AttentionKernel::kSimple, padded_dim};
   if (args.max_rows > 1) return {AttentionKernel::kFlash, padded_dim};
 
   // Lengths are not known here, so the grid has the splits that fill the SMs once, and each

@@ -14,6 +14,9 @@ constexpr Int ceil_div(Int value, std::type_identity_t<Int> divisor) {
 bool is_chunked(const NormArgs& args);
 bool is_chunked(const Matrix& out, const Epilogue& epilogue, DType dtype, int64_t features);
 
+// The same for heads, each of whose chunks must also have a whole chunk as its rotary partner.
+bool rotates_in_chunks(const AttentionArgs& args);
+
 int norm_threads(const NormArgs& args, int elements_per_load, int loads_per_thread,
                  const DeviceProperties& device);
 

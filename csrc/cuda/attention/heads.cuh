@@ -1,6 +1,8 @@
 // Where queries, keys and values lie, and how a new head is normalised and rotated.
 #pragma once
 
+#include <algorithm>
+
 #include "cuda/normalize.cuh"
 #include "cuda/primitives/threads.cuh"
 #include "ops/attention.h"
@@ -56,61 +58,85 @@ class KvRows {
   T* base_;
 };
 
-// A warp reads one head, normalises it, rotates it if there is a table, and writes it. Lane l takes
-// elements l, l + 32 and so on, and reads their partners too, so all loads are in flight at once.
-template <typename T, int kDim>
+// The lanes that share a head, when each takes `kSize` adjacent elements at a time.
+template <int kDim, int kSize>
+inline constexpr int kHeadLanes = std::min(kDim / kSize, kWarpSize);
+
+template <int kSize>
+FASTINF_DEVICE Floats<kSize> load_floats(const float* source) {
+  constexpr int kEach = std::min(kSize, kPerChunk<float>);
+  Floats<kSize> values;
+#pragma unroll
+  for (int first = 0; first < kSize; first += kEach) {
+    const auto piece = Packed<float, kEach>::load(source + first);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) values[first + i] = piece[i];
+  }
+  return values;
+}
+
+// Each run of kHeadLanes lanes reads one head, normalises it, rotates it if there is a table, and
+// writes it; a run with no head passes a `head_dim` of 0. A lane reads its elements' partners too,
+// so all loads are in flight at once. With kSize > 1, partners must be whole pieces apart.
+template <typename T, int kDim, int kSize = 1>
 FASTINF_DEVICE void prepare_head(T* target, const T* source, int head_dim, const Norm& norm,
                                  const Rotary& rotary, int64_t token) {
-  constexpr int kSlots = kDim / kWarpSize;
-  const int turned = rotary.table ? 2 * rotary.pairs : 0;
+  using Piece = Packed<T, kSize>;
+  constexpr int kLanes = kHeadLanes<kDim, kSize>, kSlots = kDim / (kLanes * kSize);
+  const int turned = rotary.table && head_dim > 0 ? 2 * rotary.pairs : 0;
+  const auto element = [](int slot) { return (lane_id() % kLanes + slot * kLanes) * kSize; };
   const auto leads = [&](int d) { return rotary.interleaved ? d % 2 == 0 : d < rotary.pairs; };
   const auto partner_of = [&](int d) {
     const int gap = rotary.interleaved ? 1 : rotary.pairs;
     return leads(d) ? d + gap : d - gap;
   };
 
-  Packed<T, 1> own[kSlots] = {}, partner[kSlots] = {};
-  float cosine[kSlots] = {}, sine[kSlots] = {};
+  Piece own[kSlots] = {}, partner[kSlots] = {};
+  Floats<kSize> cosine[kSlots] = {}, sine[kSlots] = {};
 #pragma unroll
-  for (int i = 0; i < kSlots; ++i) {
-    const int d = lane_id() + i * kWarpSize;
-    if (d < head_dim) own[i] = {source[d]};
+  for (int s = 0; s < kSlots; ++s) {
+    const int d = element(s);
+    if (d < head_dim) own[s] = Piece::load(source + d);
     if (d < turned) {
       const int pair = rotary.interleaved ? d / 2 : leads(d) ? d : d - rotary.pairs;
-      partner[i] = {source[partner_of(d)]};
-      cosine[i] = rotary.table[token * turned + pair];
-      sine[i] = rotary.table[token * turned + rotary.pairs + pair];
+      partner[s] = Piece::load(source + partner_of(d));
+      cosine[s] = load_floats<kSize>(rotary.table + token * turned + pair);
+      sine[s] = load_floats<kSize>(rotary.table + token * turned + rotary.pairs + pair);
     }
   }
 
   if (norm.kind != NormKind::kNone) {
     const auto for_each_value = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < kSlots; ++i) {
-        if (lane_id() + i * kWarpSize < head_dim) visit(own[i][0]);
+      for (int i = 0; i < kSlots * kSize; ++i) {
+        if (element(i / kSize) < head_dim) visit(own[i / kSize][i % kSize]);
       }
     };
     const RowStats stats =
-        row_stats(norm, head_dim, for_each_value, [](float x) { return warp_sum(x); });
+        row_stats(norm, head_dim, for_each_value, [](float x) { return warp_sum<kLanes>(x); });
 #pragma unroll
-    for (int i = 0; i < kSlots; ++i) {
-      const int d = lane_id() + i * kWarpSize;
-      if (d < head_dim) own[i] = NormColumns<T, 1>(norm, d).rounded(norm, own[i], stats);
+    for (int s = 0; s < kSlots; ++s) {
+      const int d = element(s);
+      if (d < head_dim) own[s] = NormColumns<T, kSize>(norm, d).rounded(norm, own[s], stats);
       if (d < turned) {
-        partner[i] = NormColumns<T, 1>(norm, partner_of(d)).rounded(norm, partner[i], stats);
+        partner[s] = NormColumns<T, kSize>(norm, partner_of(d)).rounded(norm, partner[s], stats);
       }
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < kSlots; ++i) {
-    const int d = lane_id() + i * kWarpSize;
+  for (int s = 0; s < kSlots; ++s) {
+    const int d = element(s);
     if (d < turned) {
-      const float cross = partner[i][0] * sine[i];
-      target[d] = from_float<T>(fmaf(own[i][0], cosine[i], leads(d) ? -cross : cross));
-    } else if (d < head_dim) {
-      own[i].store(target + d);
+      Floats<kSize> rotated;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        const float cross = partner[s][i] * sine[s][i];
+        rotated[i] = fmaf(own[s][i], cosine[s][i], leads(d) ? -cross : cross);
+      }
+      own[s] = Piece::narrow(rotated);
     }
+    if (d < head_dim) own[s].store(target + d);
   }
 }
 

@@ -1,7 +1,8 @@
 // Readies new tokens for a kernel that only attends: QK norm, rotation and the cache append.
 //
-// A block takes one token and its warps take the heads in turn. Changed queries wait in the rows
-// of the output that will replace them; changed keys go to the cache or, with none, to scratch.
+// A block takes one token and runs of lanes take its heads in turn. Changed queries wait in the
+// rows of the output that will replace them; changed keys go to the cache or, with none, to
+// scratch.
 #include "cuda/attention/heads.cuh"
 #include "cuda/launchers.h"
 #include "cuda/primitives/launch.cuh"
@@ -9,7 +10,7 @@
 namespace fastinf::cuda {
 namespace {
 
-constexpr int kWarps = 8;
+constexpr int kThreads = 128;
 
 constexpr bool changes(const Norm& norm, const Rotary& rotary) {
   return norm.kind != NormKind::kNone || rotary.table;
@@ -19,9 +20,10 @@ constexpr bool writes_queries(const AttentionArgs& args) {
   return changes(args.q_norm, args.rotary) || args.keys_out.data;
 }
 
-template <typename T, int kDim>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+template <typename T, int kDim, int kSize>
+__global__ void __launch_bounds__(kThreads, 1)
     rope_append_kernel(const AttentionArgs args, const Matrix packed_keys) {
+  constexpr int kLanes = kHeadLanes<kDim, kSize>;
   const int index = blockIdx.x / args.max_rows, row = blockIdx.x % args.max_rows;
   const Sequence sequence = args.sequences[index];
   ptx::launch_dependents();
@@ -29,28 +31,34 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (row >= sequence.rows) return;
   const int token = sequence.first_row + row;
 
-  if (writes_queries(args)) {
-    for (int head = warp_id(); head < args.kv_heads * args.group; head += kWarps) {
-      const int kv_head = head / args.group, member = head % args.group;
-      prepare_head<T, kDim>(output_of<T>(args, token, kv_head, member),
-                            head_of<T>(args.q, token, kv_head, member), args.head_dim, args.q_norm,
-                            args.rotary, token);
+  // Calls visit(head, head_dim) for whole warps at a time, with 0 for the heads past `count`.
+  const auto for_each_head = [&](int count, auto visit) {
+    for (int first = warp_id() * kWarpSize / kLanes; first < count; first += kThreads / kLanes) {
+      const int head = first + lane_id() / kLanes;
+      visit(std::min(head, count - 1), head < count ? args.head_dim : 0);
     }
-  }
-  for (int kv_head = warp_id(); kv_head < args.kv_heads; kv_head += kWarps) {
+  };
+
+  for_each_head(writes_queries(args) ? args.kv_heads * args.group : 0, [&](int head, int head_dim) {
+    const int kv_head = head / args.group, member = head % args.group;
+    prepare_head<T, kDim, kSize>(output_of<T>(args, token, kv_head, member),
+                                 head_of<T>(args.q, token, kv_head, member), head_dim, args.q_norm,
+                                 args.rotary, token);
+  });
+  for_each_head(args.kv_heads, [&](int kv_head, int head_dim) {
     const auto write_key = [&](T* target) {
-      prepare_head<T, kDim>(target, head_of<T>(args.k, token, kv_head), args.head_dim, args.k_norm,
-                            args.rotary, token);
+      prepare_head<T, kDim, kSize>(target, head_of<T>(args.k, token, kv_head), head_dim,
+                                   args.k_norm, args.rotary, token);
     };
     const auto slot = [&](auto which) {
       return KvRows<T>(args, which, index, kv_head).at(sequence.cached + row);
     };
     if (packed_keys.data) write_key(row_of<T>(packed_keys, token) + kv_head * args.head_dim);
-    if (!args.cache) continue;
+    if (!args.cache) return;
     write_key(slot(KvRows<T>::kKeys));
-    prepare_head<T, kDim>(slot(KvRows<T>::kValues), head_of<T>(args.v, token, kv_head),
-                          args.head_dim, {}, {}, token);
-  }
+    prepare_head<T, kDim, kSize>(slot(KvRows<T>::kValues), head_of<T>(args.v, token, kv_head),
+                                 head_dim, {}, {}, token);
+  });
 }
 
 }  // namespace
@@ -68,10 +76,12 @@ AttentionArgs launch_rope_append(const AttentionArgs& args, const AttentionPlan&
                           : args.keys_out;
   if (!writes_queries(args) && !keys.data && !args.cache) return args;
 
-  const LaunchShape shape{{int64_t{args.sequence_count} * args.max_rows}, kWarps * kWarpSize};
+  const LaunchShape shape{{int64_t{args.sequence_count} * args.max_rows}, kThreads};
   with_dtype(args.dtype, [&]<typename T> {
     with_constant<64, 128, 256>(plan.padded_dim, [&]<int kDim> {
-      launch("rope_append", rope_append_kernel<T, kDim>, shape, context, args, keys);
+      const auto kernel = rotates_in_chunks(args) ? rope_append_kernel<T, kDim, kPerChunk<T>>
+                                                  : rope_append_kernel<T, kDim, 1>;
+      launch("rope_append", kernel, shape, context, args, keys);
     });
   });
   AttentionArgs prepared = args;
