@@ -5,19 +5,33 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fastinf import ops
-    from fastinf.api import explain, replace, restore
+    from fastinf.api import explain, load, replace, restore, save
+    from fastinf.compat.inference import init_inference
     from fastinf.model.spec import ModelSpec
     from fastinf.policies import Policy
 
-__all__ = ["ModelSpec", "Policy", "explain", "ops", "replace", "restore"]
+__all__ = [
+    "ModelSpec",
+    "Policy",
+    "explain",
+    "init_inference",
+    "load",
+    "ops",
+    "replace",
+    "restore",
+    "save",
+]
 
 # Names load on first use, so that fastinf-report can start where torch or the kernels cannot.
 _HOMES = {
     "ModelSpec": "fastinf.model.spec",
     "Policy": "fastinf.policies",
     "explain": "fastinf.api",
+    "init_inference": "fastinf.compat.inference",
+    "load": "fastinf.api",
     "replace": "fastinf.api",
     "restore": "fastinf.api",
+    "save": "fastinf.api",
 }
 
 

@@ -1,12 +1,19 @@
 """The public functions on models."""
 
+import os
 import warnings
 from collections import Counter
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
+from fastinf.checkpoints.building import Config, build
+from fastinf.checkpoints.filling import prepare
+from fastinf.checkpoints.saving import save_flat
+from fastinf.checkpoints.sources import Source, open_checkpoint
 from fastinf.hf import surgery
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.explanation import Explanation
@@ -17,15 +24,25 @@ from fastinf.policies.base import families, policy_for
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def replace(model: Model, *, dtype: torch.dtype | None = None, strict: bool = False) -> Model:
+def replace(
+    model: Model,
+    *,
+    dtype: torch.dtype | None = None,
+    checkpoint: Source | None = None,
+    strict: bool = False,
+) -> Model:
     """Makes every supported backbone in `model` run on the fused kernels, in place.
 
-    `dtype` converts the weights first. A model or a call that the kernels cannot honour runs on
-    the stock forward, with one warning for each reason; with `strict` it raises a RuntimeError.
+    `dtype` converts the weights first. `checkpoint` is anything that `load` takes, and gives every
+    weight of a real or a meta-device model. A model or a call that the kernels cannot honour runs
+    on the stock forward, with one warning for each reason; with `strict` it raises a RuntimeError.
     """
-    _check_is_module(model)
+    check_is_module(model)
+    filling = None if checkpoint is None else prepare(open_checkpoint(checkpoint), model)
     if dtype is not None:
         surgery.convert(model, dtype)
+    if filling:
+        filling.apply()
     surgery.install(model, strict=strict)
     for name, reason in explain(model).declined.items():
         if strict:
@@ -35,16 +52,46 @@ def replace(model: Model, *, dtype: torch.dtype | None = None, strict: bool = Fa
     return model
 
 
+def load(
+    source: Source,
+    *,
+    config: Config | None = None,
+    device: torch.device | str | int | None = None,
+    dtype: torch.dtype | None = None,
+    strict: bool = False,
+) -> PreTrainedModel:
+    """A replaced model from a hub name, a path or a dict, in any format of docs/checkpoints.md.
+
+    `config` is a transformers config, or its path or hub name, for a source that has none. The
+    model is on the CPU and in the checkpoint's dtype unless `device` and `dtype` say otherwise.
+    """
+    place = torch.device("cpu" if device is None else device)
+    checkpoint = open_checkpoint(source)
+    model = build(checkpoint, config, place, dtype)
+    surgery.install(model, strict=strict)
+    surgery.present(model, checkpoint.receipts)
+    return replace(model, strict=strict)
+
+
+def save(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
+    """Writes the flat format, which `load` maps with no conversion.
+
+    An earlier save in `folder` stays whole until this one is.
+    """
+    check_is_module(model)
+    save_flat(model, Path(folder).expanduser(), surgery.receipts(model))
+
+
 def restore(model: Model) -> Model:
     """Undoes `replace`, but for its change of dtype."""
-    _check_is_module(model)
+    check_is_module(model)
     surgery.uninstall(model)
     return model
 
 
 def explain(model: nn.Module) -> Explanation:
     """What is replaced, how many calls ran fused, and the reason for each thing declined."""
-    _check_is_module(model)
+    check_is_module(model)
     found = Explanation()
     fallbacks: Counter[str] = Counter()
     stock_generations: Counter[str] = Counter()
@@ -72,7 +119,7 @@ def explain(model: nn.Module) -> Explanation:
     return found
 
 
-def _check_is_module(model: object) -> None:
+def check_is_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"expected a torch.nn.Module, found {type(model).__name__}; "

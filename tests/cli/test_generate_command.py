@@ -12,8 +12,13 @@ from fastinf.cli.generate import TimedStreamer
     ("option", "text"), [("--chat", "user w1 w2 assistant"), ("--no-chat", "w1 w2")]
 )
 def test_streams_the_answer_of_stock(command, folders, device, monkeypatch, option, text):
-    replaced, replace = [], fastinf.replace
-    monkeypatch.setattr(fastinf, "replace", lambda m, **kw: replaced.append(replace(m, **kw)))
+    replaced, load = [], fastinf.load
+
+    def spy(*args, **options):
+        replaced.append(load(*args, **options))
+        return replaced[0]
+
+    monkeypatch.setattr(fastinf, "load", spy)
     result = command(
         "generate", "decoder", "w1 w2", option, "--max-new-tokens", 12, "--device", device
     )

@@ -56,9 +56,12 @@ def compare(
     stock: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats: int
 ) -> Comparison:
     torch.manual_seed(0)
+    for parameter in stock.parameters():
+        parameter.data = parameter.data.contiguous()  # the flat format has the kernels' layout
     if stock.can_generate():
         workload = _generation(stock, batch, prompt_tokens, new_tokens)
     else:
+        stock = stock.base_model
         workload = _encoding(stock, batch, prompt_tokens)
     fused = fastinf.replace(copy.deepcopy(stock), strict=True)
     calls_before = fastinf.explain(fused).fused_calls

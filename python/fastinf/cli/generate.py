@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
-import fastinf
+from fastinf.checkpoints.huggingface import has_tokenizer
 from fastinf.cli.loading import check_length, describe_device, describe_dtype, position_limit
 
 # A terminal would obey these, and a model can write anything.
@@ -37,10 +37,11 @@ def stream_answer(
     """Prints the answer as it comes, and returns a line about its speed."""
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text: pass a decoder")
+    if not has_tokenizer(model.name_or_path):
+        raise ValueError("the checkpoint has no tokenizer: pass --config with a model that has it")
     tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
     ids = _encode(tokenizer, prompt, chat).to(model.device)
     check_length(model, ids.size(1) + 1, "shorten the prompt")
-    fastinf.replace(model, strict=True)
     if seed is not None:
         torch.manual_seed(seed)
     if model.generation_config.pad_token_id is None:

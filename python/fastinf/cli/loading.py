@@ -1,26 +1,27 @@
-"""A stock model from the options that the commands share."""
+"""A model from the options that the commands share."""
 
 import re
 import sys
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
+
+import fastinf
+from fastinf.checkpoints.building import build
+from fastinf.checkpoints.sources import open_checkpoint
 
 
-def load_model(source: str, dtype: str, device: str) -> PreTrainedModel:
-    """A decoder with its language-model head, or a bare encoder."""
-    target = _choose_device(device)
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    config = AutoConfig.from_pretrained(source)
-    # Encoders such as BERT have a causal head too, which their checkpoints were not trained for.
-    decoder = (
-        type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and type(config) not in transformers.MODEL_FOR_MASKED_LM_MAPPING
-    )
-    loader = AutoModelForCausalLM if decoder else AutoModel
-    return loader.from_pretrained(source, dtype=dtype).to(target)
+def load_stock(source: str, config: str | None, dtype: str, device: str) -> PreTrainedModel:
+    place, precision = _prepare(source, dtype, device)
+    return build(open_checkpoint(source), config, place, precision)
+
+
+def load_fused(
+    source: str, config: str | None, dtype: str, device: str, *, strict: bool
+) -> PreTrainedModel:
+    place, precision = _prepare(source, dtype, device)
+    return fastinf.load(source, config=config, device=place, dtype=precision, strict=strict)
 
 
 def check_length(model: PreTrainedModel, tokens: int, remedy: str) -> None:
@@ -42,6 +43,14 @@ def describe_device(device: torch.device) -> str:
 
 def describe_dtype(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _prepare(source: str, dtype: str, device: str) -> tuple[torch.device, torch.dtype | None]:
+    if not source:
+        raise ValueError("the model's name is empty")
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return _choose_device(device), None if dtype == "auto" else getattr(torch, dtype)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fastinf.hf.override import Override
 from fastinf.hf.plan import Plan
+from fastinf.hf.receipt import plan_from
 from fastinf.hf.selfcheck import checked_plan
 from fastinf.hf.watch import Watch, check_modes
 from fastinf.model.runner import Runner
@@ -32,6 +33,7 @@ class Backbone(Override):
         self._start()
 
     def _start(self) -> None:
+        self.receipt: Any = None  # from a saved model; it stands in for the next self-check only
         self.fused_calls = 0
         self.fallbacks: Counter[str] = Counter()
         self._lock = threading.RLock()
@@ -130,6 +132,7 @@ class Backbone(Override):
         return reason
 
     def _checked_plan(self) -> Plan:
+        receipt, self.receipt = self.receipt, None
         config, policy_class = self.module.config, policy_for(self.module)
         if policy_class is None:
             raise Unsupported("a backbone whose policy has not been imported")
@@ -141,7 +144,8 @@ class Backbone(Override):
         spec = policy.spec()
         if getattr(config, "is_causal", None) not in (None, spec.causal):
             raise Unsupported(f"the config option is_causal={config.is_causal}")
-        return checked_plan(policy, Runner(spec, bind(policy, spec, self._fused_names)))
+        runner = Runner(spec, bind(policy, spec, self._fused_names))
+        return plan_from(receipt, policy, runner) or checked_plan(policy, runner)
 
     def _separate(self) -> None:
         for name, parameter in self.module.named_parameters():

@@ -41,13 +41,13 @@ _BYSTANDERS = {
 
 
 class Plan:
-    """`example` is an output of the stock forward, which shows what ours must look like."""
+    """`output_class` and `cached_heads` are those of the stock forward's output."""
 
-    def __init__(self, policy: Policy, runner: Runner, example: ModelOutput) -> None:
+    def __init__(
+        self, policy: Policy, runner: Runner, output_class: type[ModelOutput], cached_heads: int
+    ) -> None:
         self.policy, self.runner = policy, runner
-        self._output_class = type(example)
-        cache = example.get(CACHE)
-        cached_heads = runner.spec.kv_heads if cache is None else cache.layers[0].keys.shape[1]
+        self.output_class, self.cached_heads = output_class, cached_heads
         self.cache = CacheAdapter(runner, cached_heads // runner.spec.kv_heads)
 
         self._parameters = list(bound_signature(type(policy.model).forward).parameters)[:-1]
@@ -91,7 +91,7 @@ class Plan:
             store.length += size[1]
             self.cache.publish(cache, store)
             found[CACHE] = cache
-        output = self._output_class(last_hidden_state=hidden, **found)
+        output = self.output_class(last_hidden_state=hidden, **found)
         return output if arguments["return_dict"] else output.to_tuple()
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

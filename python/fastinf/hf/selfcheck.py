@@ -30,7 +30,9 @@ def checked_plan(policy: Policy, runner: Runner) -> Plan:
     with _noisy_layers(policy, _noise_level(runner), generator):
         disturbed = type(model).forward(model, **inputs).last_hidden_state
 
-    plan = Plan(policy, runner, expected)
+    cache = expected.get(CACHE)
+    cached_heads = runner.spec.kv_heads if cache is None else cache.layers[0].keys.shape[1]
+    plan = Plan(policy, runner, type(expected), cached_heads)
     reference = expected.last_hidden_state
     real = inputs.get("attention_mask", torch.ones_like(reference[..., 0])).bool()
     spread = _distances(disturbed, reference)[real].max()

@@ -1,5 +1,7 @@
 """Puts the overrides on a model, and takes them off."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from fastinf.hf.generate import Generate
 from fastinf.hf.head import Head
 from fastinf.hf.override import Override, bound_signature
 from fastinf.hf.padding import TaskForward
+from fastinf.hf.receipt import receipt_for
+from fastinf.model.spec import Unsupported
 from fastinf.ops._kernels import DTYPES
 from fastinf.policies.base import policy_for
 
@@ -37,6 +41,22 @@ def _install_around(model: Any, backbones: list[Backbone]) -> None:
         Head.install(head).backbone = language_model
     if issubclass(type(model), GenerationMixin):
         Generate.install(model).backbone = language_model
+
+
+def receipts(model: nn.Module) -> dict[str, Any]:
+    """By its path, one for each backbone that has passed the self-check."""
+    found = {}
+    for path, module in model.named_modules():
+        if backbone := Backbone.find(module):
+            with suppress(Unsupported):
+                found[path] = receipt_for(backbone.plan_for_inference())
+    return found
+
+
+def present(model: nn.Module, receipts: Mapping[str, Any]) -> None:
+    for path, module in model.named_modules():
+        if backbone := Backbone.find(module):
+            backbone.receipt = receipts.get(path)
 
 
 def uninstall(model: nn.Module) -> None:

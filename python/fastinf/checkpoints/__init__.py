@@ -1,0 +1,5 @@
+"""Checkpoints of every format as lazy named tensors, and the one loader that puts them in a model.
+
+`sources.open_checkpoint` detects a format and reads its headers. `filling.prepare` checks names and
+shapes against a model, and only `Filling.apply` reads weights or changes the model.
+"""

@@ -1,0 +1,97 @@
+"""Checks a file, and maps its tensors one at a time."""
+
+import json
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fastinf.checkpoints.stored import Stored, Tensors
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def require(paths: Sequence[Path], reason: str) -> None:
+    if missing := [str(path) for path in paths if not path.exists()]:
+        raise FileNotFoundError(f"missing {', '.join(missing)}: {reason}")
+
+
+def first_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise ValueError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull`")
+    if not start:
+        raise ValueError(f"{path} is empty: copy or download it again")
+    return start
+
+
+def damaged(path: Path, detail: object) -> ValueError:
+    return ValueError(f"{path} is truncated or damaged ({detail}): copy or download it again")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    first_bytes(path)
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds a {type(content).__name__}, expected a JSON object")
+    return content
+
+
+def read_safetensors(path: Path) -> Tensors:
+    start = 8 + int.from_bytes(first_bytes(path)[:8], "little")
+    try:
+        safe_open(path, "np")  # checks the header against the file, but tells no offsets
+    except SafetensorError as error:
+        raise damaged(path, error) from None
+    with path.open("rb") as file:
+        header = json.loads(file.read(start)[8:])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise ValueError(f"{name} in {path} is {entry['dtype']}: quantised weights do not load")
+        like = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
+        tensors[name] = _at(path, start + entry["data_offsets"][0], like)
+    return tensors
+
+
+def extent(like: Tensor) -> int:
+    """Bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    return (last + 1) * like.element_size() if like.numel() else 0
+
+
+def map_tensor(path: Path, offset: int, like: Tensor) -> Tensor:
+    """A mapping of its own, which ends with the tensor."""
+    if not like.numel():
+        return torch.empty_like(like, device="cpu")
+    lead = offset % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), lead + extent(like), offset=offset - lead, access=mmap.ACCESS_COPY
+        )
+    values = torch.frombuffer(pages, dtype=like.dtype, offset=lead)
+    return values.as_strided(like.shape, like.stride())
+
+
+def _at(path: Path, offset: int, like: Tensor) -> Stored:
+    return Stored(like, lambda: map_tensor(path, offset, like), mapped=True)

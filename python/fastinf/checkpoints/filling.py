@@ -1,0 +1,147 @@
+"""Checks a checkpoint against a model, then puts its weights there."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import logging
+
+from fastinf.checkpoints.buffers import compute_buffers
+from fastinf.checkpoints.names import describe_misfit, renamed, surplus
+from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors
+
+_QUIET_SECONDS = 1  # before the progress bar shows
+
+
+@dataclass(frozen=True)
+class Filling:
+    model: nn.Module
+    weights: list[tuple[list[str], Stored]]  # with all the names that share each
+    untied: list[str]
+    buffers: dict[str, Tensor]
+
+    def apply(self, device: torch.device | None = None) -> None:
+        """Real tensors are overwritten where they are. Meta tensors are made on `device`."""
+        model = self.model
+        weightless = any(parameter.is_meta for parameter in model.parameters())
+        real = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+        device = device or next(real, torch.device("cpu"))
+        # Largest first: what a tensor needs on its way in is then spare room of an emptier model.
+        weights = sorted(self.weights, key=lambda entry: -entry[1].like.numel())
+        total = sum(stored.like.nbytes for _, stored in weights)
+        options = {"unit": "B", "unit_scale": True, "delay": _QUIET_SECONDS, "leave": False}
+        with logging.tqdm(desc="Loading weights", total=total, **options) as bar:
+            for names, stored in weights:
+                self._fill(names, stored, device)
+                bar.update(stored.like.nbytes)
+        for name, value in self.buffers.items():
+            setattr(*_owner(model, name), value.to(device))
+        for module in model.modules():
+            if self.untied and isinstance(module, PreTrainedModel):
+                _forget_ties(module)
+        if weightless:
+            model.eval()
+
+    def _fill(self, names: list[str], stored: Stored, device: torch.device) -> None:
+        target = getattr(*_owner(self.model, names[0]))
+        if target.is_meta or names[0] in self.untied:
+            with torch.inference_mode(False):
+                value = stored.place(device if target.is_meta else target.device, target.dtype)
+                is_parameter = isinstance(target, nn.Parameter)
+                target = nn.Parameter(value, target.requires_grad) if is_parameter else value
+        else:
+            with torch.inference_mode(target.is_inference()):
+                stored.copy_to(target.detach())
+        for name in names:
+            setattr(*_owner(self.model, name), target)
+
+
+def prepare(checkpoint: Checkpoint, model: nn.Module) -> Filling:
+    """Raises, with the model as it was, unless the checkpoint gives every weight."""
+    _check_loadable(model)
+    tensors = renamed(checkpoint.tensors(model), model)
+    targets = model.state_dict(keep_vars=True)
+    targets = {name: target for name, target in targets.items() if isinstance(target, Tensor)}
+    groups = _tied_groups(model, targets)
+
+    missing = [names[0] for names in groups if tensors.keys().isdisjoint(names)]
+    unexpected, unused = surplus(tensors.keys() - targets.keys(), model)
+    wrong = {
+        name: f"is {list(tensors[name].shape)}, the model's is {list(target.shape)}"
+        for name, target in targets.items()
+        if name in tensors and tensors[name].shape != target.shape
+    }
+    _check_dtypes(tensors, targets)
+    if missing or unexpected or wrong:
+        raise ValueError(
+            f"{checkpoint.name} does not fit this {type(model).__name__}, which is unchanged.\n"
+            + describe_misfit(missing, unexpected + unused, wrong)
+        )
+    if unused:
+        warnings.warn(
+            f"fastinf: {type(model).__name__} has no place for these tensors of {checkpoint.name}: "
+            + ", ".join(unused),
+            stacklevel=3,
+        )
+
+    weights, untied = [], []
+    for names in groups:
+        first, *others = (name for name in names if name in tensors)
+        own = [name for name in others if not _equal(tensors[name], tensors[first])]
+        weights += [([name], tensors[name]) for name in own]
+        weights.append(([name for name in names if name not in own], tensors[first]))
+        untied += own
+    if untied:
+        message = f"fastinf: untying {', '.join(untied)}, which the checkpoint gives other values"
+        warnings.warn(message, stacklevel=3)
+    return Filling(model, weights, untied, compute_buffers(model, targets.keys()))
+
+
+def _check_loadable(model: nn.Module) -> None:
+    for module in model.modules():
+        if getattr(module, "is_quantized", False):
+            raise ValueError("a quantised model cannot take a checkpoint: build a plain one")
+        if getattr(getattr(module, "_hf_hook", None), "offload", False):
+            raise ValueError(
+                "an offloaded model cannot take a checkpoint: build it on meta instead"
+            )
+
+
+def _check_dtypes(tensors: Tensors, targets: dict[str, Tensor]) -> None:
+    for name, target in targets.items():
+        if name in tensors and target.is_floating_point():
+            dtype = tensors[name].like.dtype
+            if not dtype.is_floating_point or dtype.itemsize == 1:
+                raise ValueError(f"{name} is {dtype}: quantised weights do not load")
+
+
+def _tied_groups(model: nn.Module, targets: dict[str, Tensor]) -> list[list[str]]:
+    """By the config as well as by identity, which some ways of building on meta lose."""
+    owners: dict[str, str] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            at = f"{path}." if path else ""
+            owners |= {at + k: at + v for k, v in module.get_expanded_tied_weights_keys().items()}
+    groups: dict[int, list[str]] = {}
+    for name, target in targets.items():
+        owner = targets.get(owners.get(name, name), target)
+        groups.setdefault(id(owner if owner.shape == target.shape else target), []).append(name)
+    return list(groups.values())
+
+
+def _forget_ties(model: Any) -> None:
+    """Or the next `tie_weights` would undo the load."""
+    model.config.tie_word_embeddings = False
+    model.all_tied_weights_keys = {}
+
+
+def _equal(first: Stored, second: Stored) -> bool:
+    return first is second or torch.equal(first.read(), second.read())
+
+
+def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, leaf = name.rpartition(".")
+    return model.get_submodule(path), leaf

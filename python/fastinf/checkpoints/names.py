@@ -1,0 +1,129 @@
+"""A checkpoint's tensors under a model's names, and what is wrong where they do not fit."""
+
+import copy
+import difflib
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from fastinf.checkpoints.stored import Stored, Tensors
+
+# Buffers that older releases of transformers saved, and that are now computed.
+_COMPUTED = r"(^|\.)((attn|attention)\.(masked_)?bias|inv_freq|position_ids|embed_positions)$"
+_LISTED = 10
+
+
+def renamed(tensors: Tensors, model: nn.Module) -> Tensors:
+    """Drops the wrapper's prefix, if any, that makes the most names fit."""
+    targets = model.state_dict()
+    if tensors.keys() <= targets.keys():
+        return tensors
+    prefixes = Counter(name[: dot.end()] for name in tensors for dot in re.finditer(r"\.", name))
+    best: Tensors = {}
+    best_count = -1
+    for prefix in ["", *(p for p, count in prefixes.items() if 2 * count > len(tensors))]:
+        stripped = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+        if len(stripped) == len(tensors):
+            found = _converted(stripped, model, targets)
+            if (count := len(found.keys() & targets.keys())) > best_count:
+                best, best_count = found, count
+    return best
+
+
+def _converted(tensors: Tensors, model: nn.Module, targets: dict[str, Tensor]) -> Tensors:
+    """As `from_pretrained` would: the base prefix, old names, and experts that are now stacked."""
+    if not isinstance(model, PreTrainedModel):
+        return tensors
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    found: Tensors = {}
+    groups: dict[str, list[tuple[str, str]]] = {}
+    for name in sorted(tensors, key=loading.dot_natural_key):
+        rename = partial(loading.rename_source_key, name)
+        new, pattern = rename(renamings, converters, model.base_model_prefix, targets)
+        if new not in targets:
+            new, pattern = rename([], [], model.base_model_prefix, targets)
+        if new not in targets and name == "lm_head.weight" and "embed_out.weight" in targets:
+            new = "embed_out.weight"  # GPT-NeoX's head, from a newer transformers than this one
+        if pattern is not None:
+            groups.setdefault(new, []).append((name, pattern))
+        elif found.setdefault(new, tensors[name]) is not tensors[name]:
+            found[f"{new} (again, as {name})"] = tensors[name]
+    for new, members in groups.items():
+        rule = next(rule for rule in converters if members[0][1] in rule.source_patterns)
+        found |= _convert(rule, new, members, tensors, model)
+    return found
+
+
+def _convert(
+    rule: Any, first: str, members: list[tuple[str, str]], tensors: Tensors, model: Any
+) -> Tensors:
+    def run(*, values: bool) -> dict[str, Tensor]:
+        own = copy.deepcopy(rule)
+        for name, pattern in members:
+            own.add_tensor(
+                first, name, pattern, tensors[name].read() if values else tensors[name].like
+            )
+        results = own.convert(first, model=model, config=model.config)
+        return {k: v[0] if isinstance(v, list) else v for k, v in results.items()}
+
+    def read(name: str) -> Tensor:
+        return run(values=True)[name]
+
+    try:
+        shapes = run(values=False)
+    except (RuntimeError, ValueError):  # left under their own names, they are reported
+        return {name: tensors[name] for name, _ in members}
+    return {name: Stored(like, partial(read, name), mapped=False) for name, like in shapes.items()}
+
+
+def surplus(names: Collection[str], model: nn.Module) -> tuple[list[str], list[str]]:
+    """Names that the model lacks: those inside its modules, and those of other modules."""
+    patterns = [_COMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    computed = dict(model.named_buffers(remove_duplicate=False))
+    base = f"{getattr(model, 'base_model_prefix', '')}."
+    own = {name.removeprefix(base).partition(".")[0] for name in model.state_dict()}
+    inside: list[str] = []
+    outside: list[str] = []
+    for name in sorted(names, key=loading.dot_natural_key):
+        if name not in computed and not any(re.search(pattern, name) for pattern in patterns):
+            (inside if name.removeprefix(base).partition(".")[0] in own else outside).append(name)
+    return inside, outside
+
+
+def describe_misfit(missing: list[str], unexpected: list[str], wrong: Mapping[str, str]) -> str:
+    def near(name: str, others: list[str], where: str) -> str:
+        close = difflib.get_close_matches(name, others, n=1, cutoff=0.7)
+        return f"{name} (the {where} has {close[0]})" if close else name
+
+    sections = {
+        "missing": (missing, lambda name: near(name, unexpected, "checkpoint")),
+        "unexpected": (unexpected, lambda name: near(name, missing, "model")),
+        "mis-shaped": (list(wrong), lambda name: f"{name} {wrong[name]}"),
+    }
+    lines = []
+    for title, (names, describe) in sections.items():
+        if names:
+            lines += [f"{len(names)} {title}:", *(f"  {describe(n)}" for n in names[:_LISTED])]
+            lines += [f"  {line}" for line in _condensed(names[_LISTED:])]
+    return "\n".join(lines)
+
+
+def _condensed(names: list[str]) -> list[str]:
+    """Names that differ only in their first number, on one line."""
+    numbers: dict[tuple[str, str], list[str]] = {}
+    for name in names:
+        start, number, end = (*re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1), "", "")[:3]
+        numbers.setdefault((start, end), []).append(number)
+    return [
+        f"{start}{found[0] if len(found) == 1 else '{' + ','.join(found) + '}'}{end}"
+        for (start, end), found in numbers.items()
+    ]

@@ -1,0 +1,158 @@
+"""Reads what `torch.save` writes, without importing or calling anything that the file names.
+
+`torch.load(weights_only=True)` refuses the foreign classes in DeepSpeed's, Megatron's and metaseq's
+files. Here each becomes a dict of its attributes, and each tensor a place in the file.
+"""
+
+import pickle
+import struct
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+
+from fastinf.checkpoints.files import damaged, extent, first_bytes, map_tensor
+from fastinf.checkpoints.stored import Stored
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_STORAGES = {
+    "DoubleStorage": torch.float64,
+    "FloatStorage": torch.float32,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+    "ComplexFloatStorage": torch.complex64,
+    "ComplexDoubleStorage": torch.complex128,
+    "UntypedStorage": torch.uint8,
+}
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
+
+class _Inert(dict[Any, Any]):
+    """Takes whatever pickle does to an object, and keeps only its attributes and items."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def __call__(self, *args: Any) -> "_Inert":
+        return _Inert()
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):
+            self.update(state)
+
+    append = extend = add = __call__
+
+
+def read_pickle(path: Path) -> Any:
+    start = first_bytes(path)
+    if not start.startswith((b"PK", pickle.PROTO)):
+        raise ValueError(
+            f"{path} is neither a torch nor a safetensors file: it starts {start[:20]!r}"
+        )
+    reader = _Reader(path)
+    with path.open("rb") as file:
+        try:
+            content = reader.zipped(file) if start.startswith(b"PK") else reader.legacy(file)
+            reader.check_extents()
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # bad bytes can make pickle raise anything
+            raise damaged(path, f"{type(error).__name__}: {error}") from None
+    return content
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._sizes: dict[str, int] = {}  # of each storage, in bytes
+        self._offsets: dict[str, int] = {}
+        self._tensors: dict[tuple[Any, ...], Stored] = {}  # so that tied tensors are one object
+
+    def zipped(self, file: IO[bytes]) -> Any:
+        archive = zipfile.ZipFile(file)
+        records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
+        if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+            raise ValueError("it is big-endian")
+        with archive.open(records["data.pkl"]) as stream:
+            content = self._unpickle(stream)
+        for key, size in self._sizes.items():
+            record = records[f"data/{key}"]
+            if record.compress_type != zipfile.ZIP_STORED or record.file_size < size:
+                raise ValueError(f"{record.filename} is compressed or short")
+            # A zip record's 30-byte header ends with the lengths of the two fields that follow it.
+            file.seek(record.header_offset + 26)
+            self._offsets[key] = record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+        return content
+
+    def legacy(self, file: IO[bytes]) -> Any:
+        if self._unpickle(file) != _LEGACY_MAGIC:
+            raise ValueError("it is a pickle that torch.save did not write")
+        _protocol, _machine, content, keys = (self._unpickle(file) for _ in range(4))
+        offset = file.tell()
+        for key in keys:
+            self._offsets[key] = offset + 8  # after its length
+            offset += 8 + self._sizes[key]
+        return content
+
+    def check_extents(self) -> None:
+        length = self._path.stat().st_size
+        for (key, start, *_), tensor in self._tensors.items():
+            if start < 0 or start + extent(tensor.like) > self._sizes[key]:
+                raise ValueError("a tensor lies outside its storage")
+            if self._offsets[key] + self._sizes[key] > length:
+                raise EOFError(f"a tensor lies beyond its {length} bytes")
+
+    def _unpickle(self, file: IO[bytes]) -> Any:
+        class Unpickler(pickle.Unpickler):
+            find_class = staticmethod(self._stand_in)
+            persistent_load = staticmethod(self._storage)
+
+        return Unpickler(file, encoding="utf-8", errors="replace").load()
+
+    def _stand_in(self, module: str, name: str) -> Any:
+        # Functions and classes are made anew, because a pickle can set their attributes.
+        match module, name:
+            case "collections", "OrderedDict":
+                return OrderedDict
+            case "torch", "Size":
+                return tuple
+            case "torch" | "torch.cuda" | "torch.storage", _ if name in _STORAGES:
+                return _STORAGES[name]
+            case "torch", _ if name in _DTYPES:
+                return _DTYPES[name]
+            case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return lambda storage, *layout: self._tensor(*storage, *layout[:3])
+            case "torch._utils", "_rebuild_tensor_v3":
+                return lambda storage, *layout: self._tensor(storage[0], layout[5], *layout[:3])
+            case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return lambda tensor, *_: tensor
+            case "torch._tensor", "_rebuild_from_type" | "_rebuild_from_type_v2":
+                return lambda rebuild, _class, arguments, _state: rebuild(*arguments)
+        return type("Inert", (_Inert,), {})
+
+    def _storage(self, identity: tuple[Any, ...]) -> tuple[str, torch.dtype] | None:
+        if identity[0] != "storage":
+            return None
+        _, dtype, key, _device, count = identity[:5]
+        self._sizes.setdefault(key, count * dtype.itemsize)
+        return key, dtype
+
+    def _tensor(self, key: str, dtype: torch.dtype, first: int, shape: Any, strides: Any) -> Stored:
+        start = first * dtype.itemsize
+        place = (key, start, dtype, tuple(shape), tuple(strides))
+        if place not in self._tensors:
+            like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+            self._tensors[place] = Stored(
+                like, lambda: map_tensor(self._path, self._offsets[key] + start, like), mapped=True
+            )
+        return self._tensors[place]

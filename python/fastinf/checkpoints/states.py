@@ -1,0 +1,68 @@
+"""The content of one file, and the weights within it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from fastinf.checkpoints.files import first_bytes, read_safetensors
+from fastinf.checkpoints.pickles import read_pickle
+from fastinf.checkpoints.stored import Stored, Tensors, in_memory
+
+_CONTAINERS = ("module", "model", "state_dict", "model_state_dict")
+# What torch.compile, FSDP and activation checkpointing put in the middle of a name.
+_WRAPPERS = {"_orig_mod", "_fsdp_wrapped_module", "_fpw_module", "_checkpoint_wrapped_module"}
+
+State = Mapping[Any, Any]
+
+
+def read_state(path: Path) -> State:
+    if path.suffix == ".safetensors" or first_bytes(path)[8:10] == b'{"':
+        return read_safetensors(path)
+    state = read_pickle(path)
+    if not isinstance(state, Mapping):
+        raise ValueError(f"{path} holds a {type(state).__name__}, expected a state dict")
+    if "_modules" in state:
+        raise ValueError(f"{path} holds a whole pickled model: save its state_dict() instead")
+    return state
+
+
+def weights_in(state: State) -> Tensors:
+    """Nested dicts give dotted names."""
+    for key in _CONTAINERS:
+        if isinstance(state.get(key), Mapping) and (found := weights_in(state[key])):
+            return found
+    return dict(_walk(state, ""))
+
+
+def unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def union(paths: Sequence[Path]) -> Tensors:
+    """The weights of files that each hold some."""
+    tensors: Tensors = {}
+    homes: dict[str, Path] = {}
+    for path in paths:
+        for name, tensor in weights_in(read_state(path)).items():
+            if homes.setdefault(name, path) != path:
+                raise ValueError(
+                    f"{name} is in both {homes[name]} and {path}: list one checkpoint's files, "
+                    'and if they are those of several ranks add "parallelization": "tp"'
+                )
+            tensors[name] = tensor
+    return tensors
+
+
+def _walk(state: State, prefix: str) -> Iterator[tuple[str, Stored]]:
+    for key, value in state.items():
+        name = unwrapped(f"{prefix}{key}")
+        if isinstance(value, list) and len(value) == 2:  # DeepSpeed's [weight, scale]
+            value = value[0]
+        if isinstance(value, Mapping):
+            yield from _walk(value, f"{name}.")
+        elif isinstance(value, Stored):
+            yield name, value
+        elif isinstance(value, Tensor) and not value.is_meta:
+            yield name, in_memory(value)

@@ -1,0 +1,1 @@
+"""DeepSpeed-Inference's entry point."""

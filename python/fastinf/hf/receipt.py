@@ -1,0 +1,62 @@
+"""A record of a passed self-check, which lets a saved model skip the same check when it loads."""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import ModelOutput
+
+from fastinf import _C
+from fastinf.hf.plan import Plan
+from fastinf.model.runner import Runner
+from fastinf.ops._backends import backend_for
+from fastinf.policies.base import Policy
+
+_INCIDENTAL = {"_name_or_path", "architectures", "dtype"}
+
+
+def receipt_for(plan: Plan) -> dict[str, Any]:
+    return {
+        "subject": _subject(plan.policy, plan.runner),
+        "output": plan.output_class.__name__,
+        "cached_heads": plan.cached_heads,
+    }
+
+
+def plan_from(receipt: Any, policy: Policy, runner: Runner) -> Plan | None:
+    """None unless the receipt is for this very config, software, dtype and kind of device."""
+    if not isinstance(receipt, Mapping) or receipt.get("subject") != _subject(policy, runner):
+        return None
+    output = getattr(sys.modules[type(policy.model).__module__], receipt["output"], None)
+    if not (isinstance(output, type) and issubclass(output, ModelOutput)):
+        return None
+    return Plan(policy, runner, output, receipt["cached_heads"])
+
+
+def _subject(policy: Policy, runner: Runner) -> str:
+    device = runner.device
+    facts = [
+        {k: v for k, v in policy.config.to_dict().items() if k not in _INCIDENTAL},
+        type(policy),
+        runner.dtype,
+        backend_for(device).name,
+        torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+        _software(),
+    ]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@cache
+def _software() -> list[Any]:
+    versions = [torch.__version__, transformers.__version__, os.path.getsize(_C.__file__)]
+    with suppress(metadata.PackageNotFoundError):  # when run from a source tree
+        versions.append(metadata.version("fastinf"))
+    return versions
