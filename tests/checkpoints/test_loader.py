@@ -83,9 +83,11 @@ def test_ties_lost_on_the_meta_device_return():
     assert_same_model(target, model)
 
 
-def test_a_head_with_its_own_values_is_untied():
+def test_a_head_with_its_own_values_is_untied(monkeypatch):
+    monkeypatch.setattr(stored, "_STEP_BYTES", 1000)
     model = original("gpt2")
-    state = model.state_dict() | {"lm_head.weight": torch.ones_like(model.lm_head.weight)}
+    state = model.state_dict() | {"lm_head.weight": model.lm_head.weight.detach().clone()}
+    state["lm_head.weight"][-1, -1] += 1
     with pytest.warns(UserWarning, match="untying lm_head.weight"):
         target = fastinf.replace(blank(model), checkpoint=state)
     target.tie_weights()
@@ -107,6 +109,17 @@ def test_another_head_is_left_out_with_a_warning():
     with pytest.warns(UserWarning, match=r"no place for .*: lm_head\.weight"):
         loaded = fastinf.replace(weightless(model.model), checkpoint=model.state_dict())
     assert_same_weights(loaded, model.model)
+
+
+def test_a_pretraining_checkpoint_loads_for_one_of_its_tasks():
+    state = zoo.build("bert", "ForPreTraining").state_dict()
+    config = zoo.config_of("bert", architectures=["BertForMaskedLM"])
+    with pytest.warns(UserWarning, match=r"no place for .*bert\.pooler.*cls\.seq_relationship"):
+        loaded = fastinf.load(state, config=config)
+    assert all(weight.equal(state[name]) for name, weight in loaded.state_dict().items())
+    with pytest.raises(ValueError, match=r"1 unexpected:\s+lm_head\.bias"):
+        state = original("llama").state_dict() | {"lm_head.bias": torch.ones(96)}
+        fastinf.load(state, config=original("llama").config)
 
 
 def test_a_misfit_is_listed_and_changes_nothing():

@@ -72,7 +72,7 @@ def test_a_file_a_dict_and_keywords_agree(tmp_path):
     config = {"dtype": "bf16", "tp": {"tp_size": 1}, "max_tokens": 9, "tm": False, "moe": False}
     path, before = write_json(tmp_path / "config.json", config), copy.deepcopy(config)
     found = {parse(path, {}), parse(str(path), {}), parse(None, config)}
-    assert found == {parse(config, {"dtype": torch.bfloat16, "mp_size": 1})}
+    assert found == {parse(config, {"dtype": torch.bfloat16, "mp_size": "1"})}
     assert (found.pop().dtype, config) == (torch.bfloat16, before)
 
 

@@ -28,7 +28,7 @@ class Description:
         style = str(content.get("parallelization") or "pp").lower()
         if style not in ("pp", "tp"):
             raise ValueError(f'{self._name} has "parallelization": {style!r}, expected pp or tp')
-        megatron = str(content.get("type")).lower() == "megatron"
+        megatron = str(content.get("type")).strip().lower() == "megatron"
         self.megatron_version = content.get("version") if megatron else None
         if isinstance(listed, Mapping):
             whole, split = listed.get("non_tp"), listed.get("tp")

@@ -90,7 +90,7 @@ def prepare(checkpoint: Checkpoint, model: nn.Module) -> Filling:
     weights, untied = [], []
     for names in groups:
         first, *others = (name for name in names if name in tensors)
-        own = [name for name in others if not _equal(tensors[name], tensors[first])]
+        own = [name for name in others if not tensors[name].equals(tensors[first])]
         weights += [([name], tensors[name]) for name in own]
         weights.append(([name for name in names if name not in own], tensors[first]))
         untied += own
@@ -136,10 +136,6 @@ def _forget_ties(model: Any) -> None:
     """Or the next `tie_weights` would undo the load."""
     model.config.tie_word_embeddings = False
     model.all_tied_weights_keys = {}
-
-
-def _equal(first: Stored, second: Stored) -> bool:
-    return first is second or torch.equal(first.read(), second.read())
 
 
 def _owner(model: nn.Module, name: str) -> tuple[nn.Module, str]:

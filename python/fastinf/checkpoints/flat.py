@@ -82,7 +82,9 @@ class _File:
 class _Part(Stored):
     def __init__(self, file: _File, tensor: str, entry: dict[str, Any]) -> None:
         self._file, self._tensor = file, tensor
-        self._rows, self._transposed = entry.get("rows"), entry.get("transposed")
+        self._rows, self._transposed = entry.get("rows"), entry.get("transposed", False)
+        if not isinstance(self._transposed, bool):
+            raise TypeError(f"transposed is {self._transposed!r}")
         part = file.tensors[tensor].view(self._select)
         super().__init__(part.like, part.read, mapped=True)
 

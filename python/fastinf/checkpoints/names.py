@@ -86,16 +86,18 @@ def _convert(
 
 
 def surplus(names: Collection[str], model: nn.Module) -> tuple[list[str], list[str]]:
-    """Names that the model lacks: those inside its modules, and those of other modules."""
+    """Names that the model lacks: those in its backbone or its layers, and those of other heads."""
     patterns = [_COMPUTED, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
     computed = dict(model.named_buffers(remove_duplicate=False))
     base = f"{getattr(model, 'base_model_prefix', '')}."
-    own = {name.removeprefix(base).partition(".")[0] for name in model.state_dict()}
+    trunks = {name.partition(".")[0] for name in getattr(model, "base_model", model).state_dict()}
+    layers = {name.rpartition(".")[0] for name in model.state_dict()}
     inside: list[str] = []
     outside: list[str] = []
     for name in sorted(names, key=loading.dot_natural_key):
         if name not in computed and not any(re.search(pattern, name) for pattern in patterns):
-            (inside if name.removeprefix(base).partition(".")[0] in own else outside).append(name)
+            in_backbone = name.removeprefix(base).partition(".")[0] in trunks
+            (inside if in_backbone or name.rpartition(".")[0] in layers else outside).append(name)
     return inside, outside
 
 

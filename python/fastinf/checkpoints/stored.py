@@ -50,6 +50,16 @@ class Stored:
         for index, piece in enumerate(target.split(step, dim)):
             piece.copy_(self.read().narrow(dim, index * step, piece.shape[dim]))
 
+    def equals(self, other: "Stored") -> bool:
+        if self is other or not self.like.dim():
+            return self is other or torch.equal(self.read(), other.read())
+        step = max(self.shape[0] * _STEP_BYTES // max(self.like.nbytes, 1), 1)
+        first, second = (own if own._mapped else in_memory(own.read()) for own in (self, other))
+        return all(
+            torch.equal(first.read()[start : start + step], second.read()[start : start + step])
+            for start in range(0, self.shape[0], step)
+        )
+
     def place(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The tensor, for a model to keep."""
         target = torch.empty(self.shape, dtype=dtype, device=device)

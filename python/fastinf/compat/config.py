@@ -104,6 +104,8 @@ def parse(config: Any, keywords: Mapping[str, Any]) -> Settings:
     for key, value in (*_flatten(config or {}), *_flatten(keywords)):
         if key == "dtype":
             value = _dtype(value)
+        elif key.endswith("_size") and isinstance(value, str) and value.isdecimal():
+            value = int(value)  # as from WORLD_SIZE
         elif isinstance(value, str) and value == "auto":
             continue
         if values.setdefault(key, value) is not value and values[key] != value:
