@@ -133,10 +133,7 @@ void bind_queue(py::module_& module) {
            [](const Backend& backend, int dtype, int64_t rows, int head_dim) {
              return backend.prefers_sdpa(static_cast<DType>(dtype), rows, head_dim);
            })
-      .def("max_recorded_tokens",
-           [](const Backend& backend, int dtype) {
-             return backend.max_recorded_tokens(static_cast<DType>(dtype));
-           })
+      .def_property_readonly("max_recorded_tokens", &Backend::max_recorded_tokens)
       .def("queue", [](std::shared_ptr<Backend> backend, uintptr_t stream, py::function allocate,
                        bool recording) {
         return Queue(std::move(backend), stream, std::move(allocate), recording);

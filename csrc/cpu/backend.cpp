@@ -70,7 +70,7 @@ class CpuBackend final : public Backend {
     return dtype == DType::kBFloat16 && isa_.multiplies_bfloat16 && tokens > kMaxStreamingTokens;
   }
 
-  int64_t max_recorded_tokens(DType) const override { return kMaxStreamingTokens; }
+  int64_t max_recorded_tokens() const override { return kMaxStreamingTokens; }
 
  private:
   InstructionSet isa_;

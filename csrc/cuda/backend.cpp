@@ -88,8 +88,4 @@ bool KernelBackend::prefers_sdpa(DType dtype, int64_t rows, int head_dim) const 
   return cuda::prefers_sdpa(dtype, rows, head_dim, properties_);
 }
 
-int64_t KernelBackend::max_recorded_tokens(DType dtype) const {
-  return cuda::max_recorded_tokens(dtype, properties_);
-}
-
 }  // namespace fastinf::cuda

@@ -13,7 +13,7 @@ class KernelBackend : public Backend {
   void run(const Op& op, const Launch& launch) const override;
   bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth) const override;
   bool prefers_sdpa(DType dtype, int64_t rows, int head_dim) const override;
-  int64_t max_recorded_tokens(DType dtype) const override;
+  int64_t max_recorded_tokens() const override { return 256; }
 
  protected:
   DeviceProperties properties_;

@@ -18,9 +18,9 @@ constexpr int kGemvRows = 0;
 constexpr int kGemvPrefetchDepth = 0;
 constexpr int kGemvPrefetchBlocks = 0;
 constexpr int kBlasTokens = 64;
-constexpr int kRecordedTokens = 128;
+constexpr int kLaunchBoundProductsPerSm = 10000000;
 constexpr int kDecodeWarps = 8;
-constexpr int kDecodeBlocksPerSm = 2;
+constexpr int kDecodeBlocksPerSm = 1;
 constexpr int kDecodeSplitKeys = 512;
 
 bool aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
@@ -129,14 +129,13 @@ LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device) {
   return plan;
 }
 
-bool prefers_blas(DType dtype, int64_t tokens, int64_t /*weight_rows*/, int64_t depth,
+// cuBLAS wins once arithmetic bounds a product, unless that is over in the time that the host takes
+// for the extra launches.
+bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth,
                   const DeviceProperties& device) {
   if (!has_tensor_cores(dtype, device) || !aligned(depth, dtype)) return tokens > kCudaCoreTokens;
-  return tokens > kBlasTokens;
-}
-
-int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device) {
-  return has_tensor_cores(dtype, device) ? kRecordedTokens : kCudaCoreTokens;
+  const int64_t launch_bound = int64_t{kLaunchBoundProductsPerSm} * device.sm_count;
+  return tokens > kBlasTokens && weight_rows * depth > launch_bound / tokens;
 }
 
 AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device) {
@@ -150,7 +149,8 @@ AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& 
   // sequence decides on the device how many of them it uses.
   const int64_t blocks =
       int64_t{args.sequence_count} * args.kv_heads * ceil_div(args.group, kDecodeBlockHeads);
-  const int64_t splits = std::clamp<int64_t>(kDecodeBlocksPerSm * device.sm_count / blocks, 1, 64);
+  const int64_t splits = std::clamp<int64_t>(
+      (padded_dim == 128 ? 1 : 2) * kDecodeBlocksPerSm * device.sm_count / blocks, 1, 64);
   return {AttentionKernel::kDecode, padded_dim, padded_dim == 256 ? 4 : kDecodeWarps,
           args.cache ? static_cast<int>(splits) : 1, kDecodeSplitKeys};
 }

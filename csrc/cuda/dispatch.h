@@ -35,7 +35,6 @@ struct LinearPlan {
 LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device);
 bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth,
                   const DeviceProperties& device);
-int64_t max_recorded_tokens(DType dtype, const DeviceProperties& device);
 
 enum class AttentionKernel { kDecode, kFlash, kSimple, kNone };
 

@@ -66,8 +66,8 @@ class Backend {
     return false;
   }
 
-  // The most tokens for which replaying a recorded pass, which cannot call BLAS, pays.
-  virtual int64_t max_recorded_tokens(DType dtype) const = 0;
+  // Beyond this, launches are too small a part of a pass for a recording of it to pay.
+  virtual int64_t max_recorded_tokens() const = 0;
 
   // Turns what `enqueue` launches on the stream it is given into a graph; null if there are none.
   virtual std::unique_ptr<Graph> capture(const std::function<void(void*)>& /*enqueue*/) const {

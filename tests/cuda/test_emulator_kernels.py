@@ -11,7 +11,7 @@ import torch
 from emulator import trace
 
 from fastinf import ops
-from fastinf.ops._kernels import Kernels, record
+from fastinf.ops._kernels import Kernels, max_recorded_tokens, record
 
 CPU = torch.device("cpu")
 KERNELS = Path(__file__).parents[2] / "csrc/cuda"
@@ -163,3 +163,17 @@ def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
     with trace(emulate(arch=90)) as launches:
         attention([rows], head_dim=8, group=1, **options)
     assert [launch.name for launch in launches] == [expected]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "expected"),
+    [
+        ((3072, 768), torch.bfloat16, 256),  # BERT-base: bound by launches
+        ((28672, 4096), torch.bfloat16, 64),  # Llama 8B: beyond this, bound by arithmetic
+        ((3072, 768), torch.float32, 4),
+        ((3072, 770), torch.float16, 4),
+    ],
+)
+def test_a_pass_is_recorded_only_while_no_product_prefers_blas(emulate, shape, dtype, expected):
+    emulate(arch=90, sm_count=132)
+    assert max_recorded_tokens(torch.zeros((), dtype=dtype).expand(shape)) == expected

@@ -185,9 +185,13 @@ def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callabl
     return lambda: recording.replay(_stream(device))
 
 
-def max_recorded_tokens(device: torch.device, dtype: torch.dtype) -> int:
-    """Passes of more tokens than this are faster launched one kernel at a time."""
-    return backend_for(device).max_recorded_tokens(DTYPES.index(dtype))
+def max_recorded_tokens(weight: Tensor) -> int:
+    """The longest pass worth recording, given its largest weight. A recording cannot call BLAS."""
+    backend = backend_for(weight.device)
+    tokens = backend.max_recorded_tokens
+    while backend.prefers_blas(DTYPES.index(weight.dtype), tokens, *weight.shape):
+        tokens //= 2
+    return tokens
 
 
 def _attend_in_place(
