@@ -24,7 +24,7 @@ void run_linear(LinearArgs args, const Context& context) {
   }
   switch (plan.kernel) {
     case LinearKernel::kGemv:
-      return launch_gemv(args, plan, context);
+      return launch_gemv(args, context);
     case LinearKernel::kSkinny:
       return launch_skinny_gemm(args, plan, context);
     case LinearKernel::kTiled:

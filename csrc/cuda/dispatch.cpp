@@ -5,23 +5,21 @@
 namespace fastinf::cuda {
 namespace {
 
+// Without tensor cores the GEMV runs once for each token, and they share the weights through L2.
 constexpr int kCudaCoreTokens = 4;
+// Up to here a product is bound by its weights' bytes, and one skinny block takes all the tokens.
+constexpr int kStreamingTokens = 64;
+// Up to here the tiled GEMM has too few tiles for the SMs.
 constexpr int kSkinnyTokens = 128;
-constexpr int kSkinnyBlockTokens = 64;
-constexpr int kSkinnyNormTokens = 64;
-constexpr int kSkinnyWideBlocks = 200;
-constexpr int kSkinnyPrefetchDepth = 0;
+// What a skinny block's warps cover in one round of loads.
 constexpr int kSkinnySplitDepth = 1024;
-constexpr int kSkinnySplitBlocks = 100;
-constexpr int kSdpaRows = 4096;
-constexpr int kGemvRows = 0;
-constexpr int kGemvPrefetchDepth = 0;
-constexpr int kGemvPrefetchBlocks = 0;
-constexpr int kBlasTokens = 64;
-constexpr int kLaunchBoundProductsPerSm = 10000000;
-constexpr int kDecodeWarps = 8;
-constexpr int kDecodeBlocksPerSm = 1;
+// Multiply-adds that take an SM about as long as the host takes for a launch.
+constexpr int64_t kLaunchBoundProducts = 10'000'000;
+// Fewer keys than this are quicker to walk than a merge across blocks is.
 constexpr int kDecodeSplitKeys = 512;
+// One block merges all of a sequence's splits.
+constexpr int kMaxDecodeSplits = 64;
+constexpr int kSdpaRows = 4096;
 
 bool aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
 bool aligned(int64_t elements, DType dtype) { return elements * size_of(dtype) % 16 == 0; }
@@ -48,36 +46,21 @@ bool has_tensor_cores(DType dtype, const DeviceProperties& device) {
   return dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && device.arch >= 80);
 }
 
-// A thread has eight loads in flight. Short rows get them from eight rows, long ones from two.
-LinearPlan plan_gemv(const LinearArgs& args, const DeviceProperties& device) {
-  const int64_t row_bytes = args.depth * size_of(args.dtype);
-  int rows = row_bytes <= 4096 ? 8 : row_bytes <= 8192 ? 4 : 2;
-  if (kGemvRows) rows = std::max(rows, kGemvRows);
-  return {LinearKernel::kGemv,
-          false,
-          rows,
-          1,
-          0,
-          kGemvPrefetchDepth,
-          kGemvPrefetchBlocks * device.sm_count};
-}
-
-// Every block reads all its tokens, so twice the rows halve that traffic, if the SMs stay full.
 LinearPlan plan_skinny(const LinearArgs& args, const DeviceProperties& device) {
   int tokens = 8;
-  while (tokens < std::min<int64_t>(args.tokens, kSkinnyBlockTokens)) tokens *= 2;
-  const int64_t wide_blocks = ceil_div(args.features, 32) * ceil_div(args.tokens, tokens);
-  const bool wide = args.epilogue.gated || 100 * wide_blocks >= kSkinnyWideBlocks * device.sm_count;
-  const bool fuses_norm = args.tokens <= kSkinnyNormTokens && aligned(args.norm);
+  while (tokens < std::min<int64_t>(args.tokens, kStreamingTokens)) tokens *= 2;
+  const auto blocks = [&](int features) {
+    return ceil_div(args.features, features) * ceil_div(args.tokens, tokens);
+  };
+  // Every block reads all its tokens, so twice the rows halve that traffic, if the SMs stay full.
+  const int rows = args.epilogue.gated || blocks(32) >= 2 * device.sm_count ? 32 : 16;
+
   // Splits need the scratch that a separate norm would take.
+  const bool fuses_norm = args.tokens <= kStreamingTokens && aligned(args.norm);
   const bool may_split = fuses_norm || args.norm.kind == NormKind::kNone;
-  const int64_t blocks = ceil_div(args.features, wide && !args.epilogue.gated ? 32 : 16) *
-                         ceil_div(args.tokens, tokens);
-  const int64_t splits =
-      may_split ? std::max<int64_t>(kSkinnySplitBlocks * device.sm_count / 100 / blocks, 1) : 1;
+  const int64_t splits = may_split ? std::max<int64_t>(device.sm_count / blocks(16), 1) : 1;
   const int64_t split_depth = ceil_div(args.depth, splits * kSkinnySplitDepth) * kSkinnySplitDepth;
-  return {LinearKernel::kSkinny,         !fuses_norm,         wide ? 32 : 16, tokens,
-          static_cast<int>(split_depth), kSkinnyPrefetchDepth};
+  return {LinearKernel::kSkinny, !fuses_norm, rows, tokens, static_cast<int>(split_depth)};
 }
 
 LinearPlan plan_tiled(const LinearArgs& args, const DeviceProperties& device) {
@@ -92,8 +75,8 @@ LinearPlan choose_linear(const LinearArgs& args, const DeviceProperties& device)
   if (chunked && args.tokens > 1 && has_tensor_cores(args.dtype, device)) {
     return args.tokens <= kSkinnyTokens ? plan_skinny(args, device) : plan_tiled(args, device);
   }
-  if (chunked && args.tokens <= kCudaCoreTokens) return plan_gemv(args, device);
-  return {LinearKernel::kSimple, true, 0, 0};
+  if (chunked && args.tokens <= kCudaCoreTokens) return {LinearKernel::kGemv, false};
+  return {LinearKernel::kSimple, true};
 }
 
 }  // namespace
@@ -134,8 +117,9 @@ LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device) {
 bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth,
                   const DeviceProperties& device) {
   if (!has_tensor_cores(dtype, device) || !aligned(depth, dtype)) return tokens > kCudaCoreTokens;
-  const int64_t launch_bound = int64_t{kLaunchBoundProductsPerSm} * device.sm_count;
-  return tokens > kBlasTokens && weight_rows * depth > launch_bound / tokens;
+
+  return tokens > kStreamingTokens &&
+         weight_rows * depth > kLaunchBoundProducts * device.sm_count / tokens;
 }
 
 AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& device) {
@@ -149,10 +133,12 @@ AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& 
   // sequence decides on the device how many of them it uses.
   const int64_t blocks =
       int64_t{args.sequence_count} * args.kv_heads * ceil_div(args.group, kDecodeBlockHeads);
-  const int64_t splits = std::clamp<int64_t>(
-      (padded_dim == 128 ? 1 : 2) * kDecodeBlocksPerSm * device.sm_count / blocks, 1, 64);
-  return {AttentionKernel::kDecode, padded_dim, padded_dim == 256 ? 4 : kDecodeWarps,
-          args.cache ? static_cast<int>(splits) : 1, kDecodeSplitKeys};
+  const int warps = padded_dim == 256 ? 4 : 8;
+  const int resident_warps = padded_dim == 64 ? 16 : 8;  // as an SM's registers allow
+  const int64_t splits =
+      std::clamp<int64_t>(resident_warps / warps * device.sm_count / blocks, 1, kMaxDecodeSplits);
+  return {AttentionKernel::kDecode, padded_dim, warps, args.cache ? static_cast<int>(splits) : 1,
+          kDecodeSplitKeys};
 }
 
 // From sm_90 on, cuDNN has tensor-core instructions that are faster than mma.sync. It also takes

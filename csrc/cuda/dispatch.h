@@ -24,12 +24,11 @@ enum class LinearKernel { kGemv, kSkinny, kTiled, kSimple };
 
 struct LinearPlan {
   LinearKernel kernel;
-  bool separate_norm;       // the norm is a launch of its own, into scratch
-  int block_rows;           // weight rows for each block
-  int block_tokens;         // tokens for each block
-  int split_depth = 0;      // for kSkinny: the depth for each block
-  int prefetch_depth = 0;   // how much of its rows a block asks L2 for, before it waits
-  int prefetch_blocks = 0;  // this many blocks also do that for the block as many places later
+  bool separate_norm;  // the norm is a launch of its own, into scratch
+  // For kSkinny and kTiled:
+  int block_rows = 0;    // weight rows for each block
+  int block_tokens = 0;  // tokens for each block
+  int split_depth = 0;   // for kSkinny: the depth for each block
 };
 
 LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device);

@@ -10,7 +10,7 @@ namespace fastinf::cuda {
 
 void launch_norm(const NormArgs& args, const Context& context);
 
-void launch_gemv(const LinearArgs& args, const LinearPlan& plan, const Context& context);
+void launch_gemv(const LinearArgs& args, const Context& context);
 ScratchSize skinny_gemm_scratch(const LinearArgs& args, const LinearPlan& plan);
 void launch_skinny_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);
 void launch_tiled_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);

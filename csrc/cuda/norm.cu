@@ -32,10 +32,7 @@ __global__ void __launch_bounds__(512) norm_kernel(const NormArgs args) {
   };
 
   ptx::launch_dependents();
-  if (args.norm.weight && first < width) {
-    ptx::prefetch_l2(static_cast<const T*>(args.norm.weight) + first);
-    if (args.norm.bias) ptx::prefetch_l2(static_cast<const T*>(args.norm.bias) + first);
-  }
+  if (row == 0) prefetch_norm<T>(args.norm, width);
   ptx::wait_for_previous_kernel();
 
   Piece held[kHeld] = {};

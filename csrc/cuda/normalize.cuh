@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/primitives/number.cuh"
+#include "cuda/primitives/threads.cuh"
 #include "ops/norm.h"
 
 namespace fastinf::cuda {
@@ -25,6 +26,15 @@ FASTINF_DEVICE RowStats row_stats(const Norm& norm, int width, ForEachValue for_
   }
   for_each_value([&](float x) { squares = fmaf(x - mean, x - mean, squares); });
   return {mean, ptx::rsqrt(fmaf(sum(squares), share, norm.eps))};
+}
+
+// For one block to call before its wait: the parameters are cold, and all blocks need them at once.
+template <typename T>
+FASTINF_DEVICE void prefetch_norm(const Norm& norm, int64_t width) {
+  const int column = thread_id() * (128 / sizeof(T));  // a cache line each
+  if (column >= width) return;
+  if (norm.weight) ptx::prefetch_l2(static_cast<const T*>(norm.weight) + column);
+  if (norm.bias) ptx::prefetch_l2(static_cast<const T*>(norm.bias) + column);
 }
 
 // A norm's weight and bias at `kSize` adjacent columns.

@@ -5,7 +5,7 @@
 // register files of the whole GPU fill with weights while that kernel ends. Each block redoes the
 // norm, which costs less than a launch.
 #include "cuda/launchers.h"
-#include "cuda/linear/prefetch.cuh"
+#include "cuda/linear/epilogue.cuh"
 #include "cuda/normalize.cuh"
 #include "cuda/primitives/launch.cuh"
 
@@ -14,11 +14,13 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 constexpr int kLoads = 8;
+constexpr int kRoundBytes = kMaxThreads * kLoads * sizeof(Chunk);
+// A band has as many rows as one round of loads covers. Only the smallest ever needs more rounds.
+constexpr int kMinRows = 2;
 constexpr int kStatsFloats = 2 * BlockSum::kFloatsPerCall;
 
 template <typename T, int kRows>
-__global__ void __launch_bounds__(kMaxThreads, 2)
-    gemv_kernel(const LinearArgs args, const LinearPlan plan) {
+__global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const LinearArgs args) {
   constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
   const int band = blockIdx.x, token = blockIdx.y;
   const int depth = static_cast<int>(args.depth);
@@ -40,10 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 
   ptx::launch_dependents();
   load_weights(first);
-  prefetch_norm<T>(args);
-  prefetch_band<T, kRows>(args, band, kPieces * step, plan.prefetch_depth);
-  if (band < plan.prefetch_blocks)
-    prefetch_band<T, kRows>(args, band + plan.prefetch_blocks, 0, depth);
+  if (blockIdx.x == 0) prefetch_norm<T>(args.norm, args.depth);
   ptx::wait_for_previous_kernel();
 
   const int each = band_features(args.epilogue, kRows);
@@ -88,6 +87,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
         }
       }
     }
+    if (kRows > kMinRows) break;
   }
 
   float* partials = shared + kStatsFloats;  // [warps][kRows]
@@ -109,22 +109,23 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 }
 
 template <typename T, int kRows>
-void launch_with(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+void launch_with(const LinearArgs& args, const Context& context) {
   const int64_t warp_depth = kWarpSize * kPerChunk<T> * (kLoads / kRows);
   const int warps = std::min<int64_t>(ceil_div(args.depth, warp_depth), kMaxThreads / kWarpSize);
   const LaunchShape shape{
       {ceil_div(args.features, band_features(args.epilogue, kRows)), args.tokens},
       warps * kWarpSize,
       (kStatsFloats + warps * kRows) * int{sizeof(float)}};
-  launch("gemv", gemv_kernel<T, kRows>, shape, context, args, plan);
+  launch("gemv", gemv_kernel<T, kRows>, shape, context, args);
 }
 
 }  // namespace
 
-void launch_gemv(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+void launch_gemv(const LinearArgs& args, const Context& context) {
+  int rows = kLoads;
+  while (rows > kMinRows && args.depth * size_of(args.dtype) * rows > kRoundBytes) rows /= 2;
   with_dtype(args.dtype, [&]<typename T> {
-    with_constant<2, 4, 8>(plan.block_rows,
-                           [&]<int kRows> { launch_with<T, kRows>(args, plan, context); });
+    with_constant<2, 4, 8>(rows, [&]<int kRows> { launch_with<T, kRows>(args, context); });
   });
 }
 

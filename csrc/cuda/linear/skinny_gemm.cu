@@ -8,7 +8,7 @@
 // Where the bands are too few for the SMs, blocks share out the depth as well. They leave their
 // sums in scratch, and the one that finishes last adds those up, always in the same order.
 #include "cuda/launchers.h"
-#include "cuda/linear/prefetch.cuh"
+#include "cuda/linear/epilogue.cuh"
 #include "cuda/normalize.cuh"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/mma.cuh"
@@ -63,14 +63,13 @@ FASTINF_DEVICE void write_stats(const LinearArgs& args, int first_token, RowStat
 
 template <typename T, int kRows, int kTokens>
 __global__ void __launch_bounds__(kThreads)
-    skinny_gemm_kernel(const LinearArgs args, const LinearPlan plan, Pair* of_splits,
-                       int32_t* counters) {
+    skinny_gemm_kernel(const LinearArgs args, int split_depth, Pair* of_splits, int32_t* counters) {
   using S = Shape<kRows, kTokens>;
   constexpr int kColumns = kTokens / 8, kStride = kWarps * S::kSliceDepth;
   auto& shared = *static_cast<typename S::Shared*>(ptx::shared_memory());
   const int tokens = static_cast<int>(args.tokens), splits = gridDim.y;
-  const int start = blockIdx.y * plan.split_depth;
-  const int end = std::min(start + plan.split_depth, static_cast<int>(args.depth));
+  const int start = blockIdx.y * split_depth;
+  const int end = std::min(start + split_depth, static_cast<int>(args.depth));
   const int token_blocks = ceil_div(tokens, kTokens);  // neighbours, so that they share in L2
   const int band = blockIdx.x / token_blocks, first_token = blockIdx.x % token_blocks * kTokens;
   const int lane_depth = quad_slot() * 8;
@@ -93,8 +92,7 @@ __global__ void __launch_bounds__(kThreads)
 
   ptx::launch_dependents();
   auto next = load_slice(start + warp_id() * S::kSliceDepth);
-  prefetch_norm<T>(args);
-  prefetch_band<T, kRows>(args, band, start + kStride, std::min(start + plan.prefetch_depth, end));
+  if (blockIdx.x == 0) prefetch_norm<T>(args.norm, args.depth);
   ptx::wait_for_previous_kernel();
 
   const bool normed = args.norm.kind != NormKind::kNone;
@@ -209,8 +207,8 @@ template <typename T, int kRows, int kTokens>
 void launch_with(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
   const LaunchShape shape{grid_of(args, plan), kThreads,
                           sizeof(typename Shape<kRows, kTokens>::Shared)};
-  launch("skinny_gemm", skinny_gemm_kernel<T, kRows, kTokens>, shape, context, args, plan,
-         static_cast<Pair*>(context.scratch), context.counters);
+  launch("skinny_gemm", skinny_gemm_kernel<T, kRows, kTokens>, shape, context, args,
+         plan.split_depth, static_cast<Pair*>(context.scratch), context.counters);
 }
 
 }  // namespace
