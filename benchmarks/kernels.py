@@ -16,9 +16,9 @@ def measure_kernels(clock: Clock) -> Iterator[Result]:
     for width in (2048, 4096, 8192):
         for kind in ("rms", "layer"):
             yield _norm(clock, kind, 8192 // shrink, width // shrink)
-    for tokens in (1, 16, 64, 256, 2048):
-        yield _gate_up(clock, min(tokens, 2048 // shrink), 4096 // shrink, 14336 // shrink)
-        yield _down(clock, min(tokens, 2048 // shrink), 14336 // shrink, 4096 // shrink)
+    for tokens in (1, 16, 130) if clock.toy else (1, 16, 64, 256, 2048):
+        yield _gate_up(clock, tokens, 4096 // shrink, 14336 // shrink)
+        yield _down(clock, tokens, 14336 // shrink, 4096 // shrink)
     for batch, keys, head_dim in (
         (1, 1024, 128),
         (1, 32768, 64),

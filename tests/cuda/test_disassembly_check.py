@@ -27,6 +27,14 @@ def test_a_streaming_load_must_be_wide_and_in_a_loop(lines, problem):
     assert list(SCRIPT["lacks"]("gemv", SCRIPT["parse"](listing))) == [problem] * bool(problem)
 
 
+@pytest.mark.parametrize(
+    ("loads", "problems"), [(8, []), (7, ["has 7 of 8 16-byte streaming loads"])]
+)
+def test_a_gemv_without_a_loop_must_have_all_its_loads(loads, problems):
+    listing = "\n".join(f"/*{16 * i:04x}*/   {LOAD} ; /* 0x0 */" for i in range(loads))
+    assert list(SCRIPT["lacks_in_one_round"](SCRIPT["parse"](listing))) == problems
+
+
 def test_a_stack_and_a_missing_architecture_are_reported():
     usage = "".join(
         f"arch = {architecture}\n Function _Z11gemv_kerneli:\n"
