@@ -13,7 +13,7 @@ from fastinf.model.kv import KvStore
 from fastinf.model.spec import ModelSpec
 from fastinf.model.stack import Pass, Shape
 from fastinf.model.weights import Linear, Weights
-from fastinf.ops._kernels import Kernels, max_recorded_tokens, record
+from fastinf.ops._kernels import Kernels, max_recorded_tokens, record, stream_handle
 
 # Bounds on the recordings that wait for reuse. The least recently used go first.
 MAX_IDLE_RECORDINGS = 32
@@ -113,8 +113,7 @@ class Runner:
 
     def _take(self, shape: Shape, head: Linear | None) -> _Recording:
         # A returned recording may still be running, so only its own stream may use it next.
-        is_cuda = self.device.type == "cuda"
-        stream = torch.cuda.current_stream(self.device).cuda_stream if is_cuda else 0
+        stream = stream_handle(self.device)
         head_key = head and [(part.data_ptr(), part.shape) for part in head if part is not None]
         key = (shape, stream, *(head_key or ()))
         with self._lock:

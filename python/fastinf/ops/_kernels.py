@@ -24,7 +24,9 @@ class Kernels:
     def __init__(self, device: torch.device, *, recording: bool = False) -> None:
         self._backend = backend_for(device)
         self._recording = recording
-        self._queue = self._backend.queue(_stream(device), partial(_allocate, device), recording)
+        self._queue = self._backend.queue(
+            stream_handle(device), partial(_allocate, device), recording
+        )
 
     def norm(
         self,
@@ -182,7 +184,7 @@ def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callabl
     kernels = Kernels(device, recording=True)
     launch(kernels)
     recording = kernels._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0")
-    return lambda: recording.replay(_stream(device))
+    return lambda: recording.replay(stream_handle(device))
 
 
 def max_recorded_tokens(weight: Tensor) -> int:
@@ -213,7 +215,7 @@ def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:
     return isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected
 
 
-def _stream(device: torch.device) -> int:
+def stream_handle(device: torch.device) -> int:
     return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
 
 
