@@ -94,6 +94,50 @@ Norm read_norm(Reader& reader, Handle value, DType dtype, int64_t width) {
   return norm;
 }
 
+struct SizedWeight {
+  Weight weight;
+  int64_t rows;
+};
+
+// `value` is a tensor, or a tuple of codes, scales and the depth.
+SizedWeight read_weight(Reader& reader, const char* name, Handle value, DType dtype, int64_t rows,
+                        int64_t depth) {
+  if (!py::isinstance<py::tuple>(value) || py::len(value) != 3) {
+    const Tensor plain = reader.read(name, value).expect(dtype, {rows, depth});
+    return {{{plain.data(), plain.stride(0)}}, extent(plain, 0)};
+  }
+  const auto fields = py::reinterpret_borrow<py::tuple>(value);
+  const Tensor codes = reader.read(name, fields[0]);
+  if (!py::int_(depth).equal(fields[2])) {
+    codes.reject("has " + std::string(py::repr(fields[2])) + " columns, expected " +
+                 std::to_string(depth));
+  }
+  const bool int4 = codes.element() == Element::kUInt8;
+  const int64_t groups = (depth + kGroupColumns - 1) / kGroupColumns;
+  codes.expect(int4 ? Element::kUInt8 : Element::kInt8,
+               {rows, groups * kGroupColumns / (int4 ? 2 : 1)});
+  rows = extent(codes, 0);
+  const void* scales =
+      int4 ? dense<void>(reader, "scales", fields[1], Element::kBFloat16, {rows, groups, 2})
+           : dense<void>(reader, "scales", fields[1], Element::kFloat32, {rows});
+  if ((reinterpret_cast<uintptr_t>(codes.data()) | codes.stride(0)) % 16 != 0 ||
+      reinterpret_cast<uintptr_t>(scales) % 4 != 0) {
+    codes.reject("needs rows of codes that start on 16-byte boundaries, and scales on 4-byte ones");
+  }
+  return {{{codes.data(), codes.stride(0)}, int4 ? Encoding::kInt4 : Encoding::kInt8, scales},
+          rows};
+}
+
+Activation read_activation(const Reader& reader, Handle value) {
+  if (value.is_none()) return Activation::kNone;
+  return choice<Activation>(reader, "activation", value,
+                            {{"relu", Activation::kRelu},
+                             {"gelu", Activation::kGelu},
+                             {"gelu_tanh", Activation::kGeluTanh},
+                             {"quick_gelu", Activation::kQuickGelu},
+                             {"silu", Activation::kSilu}});
+}
+
 int64_t output_features(const Reader& reader, int64_t products, bool gated) {
   if (gated && products % 2 != 0) {
     reader.reject("a gated pair needs an even number of weight rows, found " +
@@ -106,14 +150,7 @@ Epilogue read_epilogue(Reader& reader, Handle bias, Handle activation, bool gate
                        DType dtype, int64_t tokens, int64_t features) {
   return {
       .bias = optional_vector(reader, "bias", bias, dtype, gated ? 2 * features : features),
-      .activation = activation.is_none()
-                        ? Activation::kNone
-                        : choice<Activation>(reader, "activation", activation,
-                                             {{"relu", Activation::kRelu},
-                                              {"gelu", Activation::kGelu},
-                                              {"gelu_tanh", Activation::kGeluTanh},
-                                              {"quick_gelu", Activation::kQuickGelu},
-                                              {"silu", Activation::kSilu}}),
+      .activation = read_activation(reader, activation),
       .gated = gated,
       .residual = optional_matrix(reader, "residual", residual, dtype, tokens, features),
   };
@@ -121,11 +158,10 @@ Epilogue read_epilogue(Reader& reader, Handle bias, Handle activation, bool gate
 
 Lookup lookup(Reader& reader, const char* name, Handle table, const char* ids_name, Handle ids,
               DType dtype, int64_t tokens, int64_t width) {
-  const Tensor rows =
-      reader.read(name, table).expect(dtype, {ids.is_none() ? tokens : kAny, width});
-  return {{rows.data(), rows.stride(0)},
-          rows.size(0),
-          optional_vector<int64_t>(reader, ids_name, ids, Element::kInt64, tokens)};
+  const auto [weight, rows] =
+      read_weight(reader, name, table, dtype, ids.is_none() ? tokens : kAny, width);
+  if (weight.encoding == Encoding::kInt4) reader.reject(std::string(name) + " cannot be int4");
+  return {weight, rows, optional_vector<int64_t>(reader, ids_name, ids, Element::kInt64, tokens)};
 }
 
 }  // namespace
@@ -153,8 +189,8 @@ std::optional<Op> norm(Reader& reader, Handle out, Handle x, Handle norm, Handle
 std::optional<Op> linear(Reader& reader, Handle out, Handle x, Handle weight, Handle norm,
                          Handle bias, Handle activation, bool gated, Handle residual) {
   const auto [input, dtype, tokens, depth] = leading(reader, "x", x);
-  const Tensor weights = reader.read("weight", weight).expect(dtype, {kAny, depth});
-  const int64_t features = output_features(reader, extent(weights, 0), gated);
+  const auto [weights, rows] = read_weight(reader, "weight", weight, dtype, kAny, depth);
+  const int64_t features = output_features(reader, rows, gated);
   LinearArgs args{
       .dtype = dtype,
       .tokens = tokens,
@@ -162,12 +198,12 @@ std::optional<Op> linear(Reader& reader, Handle out, Handle x, Handle weight, Ha
       .depth = depth,
       .out = matrix(reader, "out", out, dtype, tokens, features),
       .x = input,
-      .weight = {weights.data(), weights.stride(0)},
+      .weight = weights,
       .norm = read_norm(reader, norm, dtype, depth),
       .epilogue = read_epilogue(reader, bias, activation, gated, residual, dtype, tokens, features),
   };
   if (tokens == 0 || features == 0) return {};
-  if (depth == 0) args.norm = {};
+  if (depth == 0) args.norm = {}, args.weight = {};
   return args;
 }
 
@@ -331,6 +367,55 @@ std::optional<Op> advance(Reader& reader, Handle scores, Handle tokens, Handle p
     args.scores = input.matrix;
   }
   if (batch == 0) return {};
+  return args;
+}
+
+std::optional<Op> dequantize(Reader& reader, Handle out, Handle weight) {
+  const auto [output, dtype, rows, depth] = leading(reader, "out", out);
+  const Weight codes = read_weight(reader, "weight", weight, dtype, rows, depth).weight;
+  if (codes.encoding == Encoding::kPlain) reader.reject("weight is not quantised");
+  if (rows == 0 || depth == 0) return {};
+  return DequantizeArgs{dtype, rows, depth, output, codes};
+}
+
+std::optional<Op> experts(Reader& reader, Handle out, Handle x, Handle logits, Handle into,
+                          Handle down, int top_k, bool renormalize, Handle activation,
+                          Handle shared, Handle shared_gate, Handle residual) {
+  const auto [input, dtype, tokens, hidden] = leading(reader, "x", x);
+  const Tensor scores = reader.read("logits", logits).expect(dtype, {tokens, kAny});
+  const int experts = extent(scores, 1);
+  if (experts > kMaxExperts || top_k < 1 || top_k > std::min(experts, kMaxTopK)) {
+    reader.reject("cannot choose " + std::to_string(top_k) + " of " + std::to_string(experts) +
+                  " experts: the limits are " + std::to_string(kMaxTopK) + " of " +
+                  std::to_string(kMaxExperts));
+  }
+  if (tokens * top_k > kMaxExtent) reader.reject("tokens times top_k is over the limit of 2^30");
+  const auto [gate_up, rows] = read_weight(reader, "into", into, dtype, kAny, hidden);
+  if (rows == 0 || rows % (2 * experts) != 0) {
+    reader.reject("into has " + std::to_string(rows) + " rows, expected a positive multiple of " +
+                  std::to_string(2 * experts));
+  }
+  if (shared.is_none() != shared_gate.is_none()) reader.reject("shared needs its shared_gate");
+  const int64_t inner = rows / (2 * experts);
+  const ExpertsArgs args{
+      .dtype = dtype,
+      .tokens = tokens,
+      .hidden = hidden,
+      .inner = inner,
+      .experts = experts,
+      .top_k = top_k,
+      .renormalize = renormalize,
+      .activation = read_activation(reader, activation),
+      .out = matrix(reader, "out", out, dtype, tokens, hidden),
+      .x = input,
+      .logits = {scores.data(), scores.stride(0)},
+      .into = gate_up,
+      .down = read_weight(reader, "down", down, dtype, experts * hidden, inner).weight,
+      .shared = optional_matrix(reader, "shared", shared, dtype, tokens, hidden),
+      .shared_gate = optional_matrix(reader, "shared_gate", shared_gate, dtype, tokens, 1),
+      .residual = optional_matrix(reader, "residual", residual, dtype, tokens, hidden),
+  };
+  if (tokens == 0 || hidden == 0) return {};
   return args;
 }
 

@@ -62,5 +62,11 @@ std::optional<Op> advance(Reader& reader, Handle scores, Handle tokens, Handle p
                           Handle sequences, Handle lengths, Handle history, int step,
                           Handle stop_ids, int64_t pad_id);
 
+std::optional<Op> dequantize(Reader& reader, Handle out, Handle weight);
+
+std::optional<Op> experts(Reader& reader, Handle out, Handle x, Handle logits, Handle into,
+                          Handle down, int top_k, bool renormalize, Handle activation,
+                          Handle shared, Handle shared_gate, Handle residual);
+
 }  // namespace arguments
 }  // namespace fastinf

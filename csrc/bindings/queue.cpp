@@ -122,12 +122,15 @@ void def_op(py::class_<Queue>& queues, const char* name,
 }  // namespace
 
 void bind_queue(py::module_& module) {
-  // A dtype crosses as its index in (float32, float16, bfloat16).
+  // A dtype crosses as its index in (float32, float16, bfloat16), and so does an encoding in
+  // (plain, int8, int4).
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend", py::module_local())
       .def_property_readonly("name", &Backend::name)
       .def("prefers_blas",
-           [](const Backend& backend, int dtype, int64_t tokens, int64_t rows, int64_t depth) {
-             return backend.prefers_blas(static_cast<DType>(dtype), tokens, rows, depth);
+           [](const Backend& backend, int dtype, int encoding, int64_t tokens, int64_t rows,
+              int64_t depth) {
+             return backend.prefers_blas(static_cast<DType>(dtype), static_cast<Encoding>(encoding),
+                                         tokens, rows, depth);
            })
       .def("prefers_sdpa",
            [](const Backend& backend, int dtype, int64_t rows, int head_dim) {
@@ -150,6 +153,8 @@ void bind_queue(py::module_& module) {
   def_op(queues, "rotary_table", arguments::rotary_table);
   def_op(queues, "embed", arguments::embed);
   def_op(queues, "advance", arguments::advance);
+  def_op(queues, "dequantize", arguments::dequantize);
+  def_op(queues, "experts", arguments::experts);
 }
 
 }  // namespace fastinf

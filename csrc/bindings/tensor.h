@@ -12,8 +12,10 @@ namespace fastinf {
 
 // DLPack's (code, bits), as code * 256 + bits.
 enum class Element {
+  kInt8 = 8,
   kInt32 = 32,
   kInt64 = 64,
+  kUInt8 = 1 * 256 + 8,
   kFloat16 = 2 * 256 + 16,
   kFloat32 = 2 * 256 + 32,
   kBFloat16 = 4 * 256 + 16,
@@ -32,6 +34,7 @@ class Tensor {
   int dims() const;
   int64_t size(int dim) const;
   int64_t stride(int dim) const;  // 0 for a dimension of at most one element
+  Element element() const;
   DType float_dtype() const;
   const pybind11::object& owner() const { return capsule_; }
 
@@ -43,7 +46,6 @@ class Tensor {
   [[noreturn]] void reject(const std::string& problem) const;
 
  private:
-  Element element() const;
   bool empty() const;
   std::string subject() const;
 

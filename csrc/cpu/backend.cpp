@@ -42,6 +42,8 @@ struct Runner {
   void operator()(const RotaryTableArgs& args) const { kernels.rotary_table(args); }
   void operator()(const EmbedArgs& args) const { kernels.embed(args); }
   void operator()(const AdvanceArgs& args) const { kernels.advance(args); }
+  void operator()(const DequantizeArgs&) const { throw std::logic_error("dequantize"); }
+  void operator()(const ExpertsArgs&) const { throw std::logic_error("experts"); }
 
   const KernelTable& kernels;
   const Launch& launch;
@@ -66,8 +68,10 @@ class CpuBackend final : public Backend {
     std::visit(Runner{isa_.kernels, launch}, op);
   }
 
-  bool prefers_blas(DType dtype, int64_t tokens, int64_t, int64_t) const override {
-    return dtype == DType::kBFloat16 && isa_.multiplies_bfloat16 && tokens > kMaxStreamingTokens;
+  bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t,
+                    int64_t) const override {
+    return encoding == Encoding::kPlain && dtype == DType::kBFloat16 && isa_.multiplies_bfloat16 &&
+           tokens > kMaxStreamingTokens;
   }
 
   int64_t max_recorded_tokens() const override { return kMaxStreamingTokens; }

@@ -75,11 +75,13 @@ void KernelBackend::run(const Op& op, const Launch& launch) const {
                  [&](const RotaryTableArgs& args) { launch_rotary_table(args, context); },
                  [&](const EmbedArgs& args) { launch_embed(args, context); },
                  [&](const AdvanceArgs& args) { launch_advance(args, context); },
+                 [&](const DequantizeArgs&) { throw std::logic_error("dequantize"); },
+                 [&](const ExpertsArgs&) { throw std::logic_error("experts"); },
              },
              op);
 }
 
-bool KernelBackend::prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows,
+bool KernelBackend::prefers_blas(DType dtype, Encoding, int64_t tokens, int64_t weight_rows,
                                  int64_t depth) const {
   return cuda::prefers_blas(dtype, tokens, weight_rows, depth, properties_);
 }

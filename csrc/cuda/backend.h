@@ -11,7 +11,8 @@ class KernelBackend : public Backend {
 
   ScratchSize scratch_size(const Op& op) const override;
   void run(const Op& op, const Launch& launch) const override;
-  bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth) const override;
+  bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t weight_rows,
+                    int64_t depth) const override;
   bool prefers_sdpa(DType dtype, int64_t rows, int head_dim) const override;
   int64_t max_recorded_tokens() const override { return 256; }
 

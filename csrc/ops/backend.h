@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "ops/attention.h"
+#include "ops/experts.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/tokens.h"
@@ -14,7 +15,7 @@
 namespace fastinf {
 
 using Op = std::variant<NormArgs, LinearArgs, EpilogueArgs, AttentionArgs, RotaryTableArgs,
-                        EmbedArgs, AdvanceArgs>;
+                        EmbedArgs, AdvanceArgs, DequantizeArgs, ExpertsArgs>;
 
 struct Device {
   enum class Kind { kCpu, kCuda } kind;
@@ -57,7 +58,8 @@ class Backend {
   virtual void run(const Op& op, const Launch& launch) const = 0;
 
   // Whether torch's BLAS, followed by our epilogue, beats our own kernel for this product.
-  virtual bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows,
+  // A quantised weight is dequantised for it first.
+  virtual bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t weight_rows,
                             int64_t depth) const = 0;
 
   // Whether torch's SDPA beats our own kernel on sequences of about `rows` tokens and no past.

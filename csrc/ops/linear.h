@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ops/norm.h"
+#include "ops/weight.h"
 
 namespace fastinf {
 
@@ -17,10 +18,13 @@ struct Epilogue {
 };
 
 // out = epilogue(norm(x) @ weight^T), with `weight` as [features or 2 * features, depth].
+// A back end may round a quantised weight to the dtype. With such a weight, the CPU may also round
+// norm(x) to 8 bits, with a scale for each group of columns.
 struct LinearArgs {
   DType dtype;
   int64_t tokens, features, depth;
-  Matrix out, x, weight;
+  Matrix out, x;
+  Weight weight;
   Norm norm;
   Epilogue epilogue;
 };

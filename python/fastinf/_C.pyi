@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 _Norm = tuple[str, Tensor | None, Tensor | None, float]
+_Weight = Tensor | tuple[Tensor, Tensor, int]
 
 class Recording:
     def replay(self, stream: int, /) -> None: ...
@@ -26,7 +27,7 @@ class Queue:
         self,
         out: Tensor,
         x: Tensor,
-        weight: Tensor,
+        weight: _Weight,
         norm: _Norm | None,
         bias: Tensor | None,
         activation: str | None,
@@ -73,7 +74,7 @@ class Queue:
     def embed(
         self,
         out: Tensor,
-        words: Tensor,
+        words: _Weight,
         word_ids: Tensor | None,
         scale: float,
         types: Tensor | None,
@@ -95,11 +96,29 @@ class Queue:
         pad_id: int,
         /,
     ) -> None: ...
+    def dequantize(self, out: Tensor, weight: _Weight, /) -> None: ...
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        logits: Tensor,
+        into: _Weight,
+        down: _Weight,
+        top_k: int,
+        renormalize: bool,
+        activation: str | None,
+        shared: Tensor | None,
+        shared_gate: Tensor | None,
+        residual: Tensor | None,
+        /,
+    ) -> None: ...
 
 class Backend:
     @property
     def name(self) -> str: ...
-    def prefers_blas(self, dtype: int, tokens: int, weight_rows: int, depth: int, /) -> bool: ...
+    def prefers_blas(
+        self, dtype: int, encoding: int, tokens: int, weight_rows: int, depth: int, /
+    ) -> bool: ...
     def prefers_sdpa(self, dtype: int, rows: int, head_dim: int, /) -> bool: ...
     @property
     def max_recorded_tokens(self) -> int: ...

@@ -176,4 +176,4 @@ def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
 )
 def test_a_pass_is_recorded_only_while_no_product_prefers_blas(emulate, shape, dtype, expected):
     emulate(arch=90, sm_count=132)
-    assert max_recorded_tokens(torch.zeros((), dtype=dtype).expand(shape)) == expected
+    assert max_recorded_tokens(torch.zeros((), dtype=dtype).expand(shape), dtype) == expected

@@ -22,7 +22,7 @@ from models.zoo import (
 
 @pytest.fixture(autouse=True)
 def _same_limit_everywhere(monkeypatch):
-    monkeypatch.setattr(runner, "max_recorded_tokens", lambda weight: 64)
+    monkeypatch.setattr(runner, "max_recorded_tokens", lambda *_: 64)
 
 
 @pytest.fixture

@@ -35,7 +35,7 @@ class Runner:
         self.device, self.dtype = weights.device, weights.dtype
         # A device that runs behind the host makes idle rows cheap and waiting dear.
         self.asynchronous = self.device.type == "cuda"
-        self._max_recorded = max_recorded_tokens(weights.layers[0].mlp.into.weight)
+        self._max_recorded = max_recorded_tokens(weights.layers[0].mlp.into.weight, self.dtype)
         self._idle: list[_Recording] = []
         self._lock = threading.Lock()
 

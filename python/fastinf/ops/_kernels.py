@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fastinf.ops._backends import backend_for
 from fastinf.ops._operands import Activation, KvTable, Norm
+from fastinf.ops._quantized import ENCODINGS, Quantized, Weight
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)  # in the order of csrc/ops/types.h
 
@@ -23,7 +24,8 @@ class Kernels:
 
     def __init__(self, device: torch.device, *, recording: bool = False) -> None:
         self._backend = backend_for(device)
-        self._recording = recording
+        self._device, self._recording = device, recording
+        self._replays: list[Callable[[], object]] = []
         self._queue = self._backend.queue(
             stream_handle(device), partial(_allocate, device), recording
         )
@@ -45,7 +47,7 @@ class Kernels:
         self,
         out: Tensor,
         x: Tensor,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         *,
         norm: Norm | None = None,
@@ -54,8 +56,11 @@ class Kernels:
         residual: Tensor | None = None,
     ) -> None:
         if self._recording or not self._prefers_blas(x, weight):
-            self._queue.linear(out, x, weight, norm, bias, activation, gated, residual)
+            self._queue.linear(out, x, _native(weight), norm, bias, activation, gated, residual)
             return
+        if isinstance(weight, Quantized):
+            weight, codes = x.new_empty(weight.shape), weight
+            self.dequantize(weight, codes)
         if norm is not None:
             x, raw = x.new_empty(x.shape), x
             self.norm(x, raw, norm)
@@ -70,6 +75,30 @@ class Kernels:
         else:
             products = torch.mm(x, weight.T, out=x.new_empty(0))  # `out` keeps autocast away
             self._queue.epilogue(out, products, bias, activation, gated, residual)
+
+    def dequantize(self, out: Tensor, weight: Quantized) -> None:
+        self._queue.dequantize(out, _native(weight))
+
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        logits: Tensor,
+        into: Weight,
+        down: Weight,
+        *,
+        top_k: int,
+        renormalize: bool,
+        activation: Activation | None,
+        shared: Tensor | None = None,
+        shared_gate: Tensor | None = None,
+        residual: Tensor | None = None,
+    ) -> None:
+        """`into` is [experts * 2 * inner, hidden], and `down` is [experts * hidden, inner]."""
+        routing = (top_k, renormalize, activation)
+        self._queue.experts(
+            out, x, logits, _native(into), _native(down), *routing, shared, shared_gate, residual
+        )
 
     def attention(
         self,
@@ -127,7 +156,7 @@ class Kernels:
     def embed(
         self,
         out: Tensor,
-        words: Tensor,
+        words: Weight,
         word_ids: Tensor | None,
         *,
         scale: float = 1.0,
@@ -136,7 +165,9 @@ class Kernels:
         positions: Tensor | None = None,
         position_ids: Tensor | None = None,
     ) -> None:
-        self._queue.embed(out, words, word_ids, scale, types, type_ids, positions, position_ids)
+        self._queue.embed(
+            out, _native(words), word_ids, scale, types, type_ids, positions, position_ids
+        )
 
     def advance(
         self,
@@ -155,6 +186,19 @@ class Kernels:
             scores, tokens, positions, sequences, lengths, history, step, stop_ids, pad_id
         )
 
+    def call(self, function: Callable[[], object]) -> None:
+        """Runs `function` between two kernels. A recording breaks there, and calls it each time."""
+        if self._recording:
+            self._cut()
+            self._replays.append(function)
+        else:
+            function()
+
+    def _cut(self) -> None:
+        part = self._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0")
+        device = self._device
+        self._replays.append(lambda: part.replay(stream_handle(device)))
+
     def _prefers_sdpa(self, q: Tensor, rows: Sequence[int]) -> bool:
         return (
             len(rows) > 0
@@ -163,15 +207,17 @@ class Kernels:
             and self._backend.prefers_sdpa(DTYPES.index(q.dtype), sum(rows) // len(rows), q.size(3))
         )
 
-    def _prefers_blas(self, x: Tensor, weight: Tensor) -> bool:
+    def _prefers_blas(self, x: Tensor, weight: Weight) -> bool:
         # Operands that do not fit together go to our kernel, whose error names them.
         return (
             x.dtype in DTYPES
-            and isinstance(weight, Tensor)
+            and isinstance(weight, Weight)
             and weight.shape[1:] == x.shape[1:] == (x.size(-1),)
-            and self._backend.prefers_blas(DTYPES.index(x.dtype), x.size(0), *weight.shape)
-            and (weight.dtype, weight.device) == (x.dtype, x.device)
-            and weight.stride(1) == x.stride(1) == 1
+            and self._backend.prefers_blas(
+                DTYPES.index(x.dtype), _encoding(weight), x.size(0), *weight.shape
+            )
+            and (weight.device, x.stride(1)) == (x.device, 1)
+            and (isinstance(weight, Quantized) or (weight.dtype, weight.stride(1)) == (x.dtype, 1))
         )
 
 
@@ -183,17 +229,31 @@ def record(device: torch.device, launch: Callable[[Kernels], object]) -> Callabl
     """
     kernels = Kernels(device, recording=True)
     launch(kernels)
-    recording = kernels._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0")
-    return lambda: recording.replay(stream_handle(device))
+    kernels._cut()
+    parts = kernels._replays
+
+    def replay() -> None:
+        for part in parts:
+            part()
+
+    return replay
 
 
-def max_recorded_tokens(weight: Tensor) -> int:
+def max_recorded_tokens(weight: Weight, dtype: torch.dtype) -> int:
     """The longest pass worth recording, given its largest weight. A recording cannot call BLAS."""
     backend = backend_for(weight.device)
     tokens = backend.max_recorded_tokens
-    while backend.prefers_blas(DTYPES.index(weight.dtype), tokens, *weight.shape):
+    while backend.prefers_blas(DTYPES.index(dtype), _encoding(weight), tokens, *weight.shape):
         tokens //= 2
     return tokens
+
+
+def _native(weight: Weight) -> Tensor | tuple[Tensor, Tensor, int]:
+    return (weight.codes, weight.scales, weight.depth) if isinstance(weight, Quantized) else weight
+
+
+def _encoding(weight: Weight) -> int:
+    return 1 + ENCODINGS.index(weight.encoding) if isinstance(weight, Quantized) else 0
 
 
 def _attend_in_place(
