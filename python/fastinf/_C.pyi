@@ -77,9 +77,9 @@ class Queue:
         words: _Weight,
         word_ids: Tensor | None,
         scale: float,
-        types: Tensor | None,
+        types: _Weight | None,
         type_ids: Tensor | None,
-        positions: Tensor | None,
+        positions: _Weight | None,
         position_ids: Tensor | None,
         /,
     ) -> None: ...

@@ -110,7 +110,7 @@ def explain(model: nn.Module) -> Explanation:
             else:
                 runner = plan.runner
                 found.replaced_layers += runner.spec.layers
-                found.replaced[name] = f"{plan.policy.family}, {runner.dtype} on {runner.device}"
+                found.replaced[name] = f"{plan.policy.family}, {runner}"
         elif hasattr(module, "config") and policy_for(module):
             found.declined[name] = "fastinf.replace has not been called on it"
     if not found.replaced and not found.declined:

@@ -27,6 +27,7 @@ _WIDE = {**_TEXT, "intermediate_size": 96}
 _LLAMA = {**_WIDE, "num_key_value_heads": 2}
 _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {**_LLAMA, "head_dim": 16}
+_EXPERTS = {**_LLAMA, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 _VISION = {**_SIZES, "intermediate_size": 96, "image_size": 12, "patch_size": 4}
 
 DECODERS = {
@@ -46,6 +47,7 @@ DECODERS = {
     "gptj": ("GPTJ", _TEXT | {"rotary_dim": 8}),
     "llama": ("Llama", _LLAMA),
     "mistral": ("Mistral", _LLAMA | {"sliding_window": 5}),
+    "mixtral": ("Mixtral", _LLAMA | {"num_local_experts": 4}),
     "opt": ("OPT", _TEXT | {"ffn_dim": 96}),
     "opt-350m": (
         "OPT",
@@ -54,7 +56,9 @@ DECODERS = {
     "phi": ("Phi", _LLAMA),
     "phi3": ("Phi3", _LLAMA),
     "qwen2": ("Qwen2", _LLAMA),
+    "qwen2-moe": ("Qwen2Moe", _EXPERTS | {"shared_expert_intermediate_size": 80}),
     "qwen3": ("Qwen3", _LLAMA | {"head_dim": 32}),
+    "qwen3-moe": ("Qwen3Moe", _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
 }
 TEXT_ENCODERS = {
     "bert": ("Bert", _WIDE),

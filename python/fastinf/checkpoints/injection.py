@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastinf.checkpoints.layout import is_transposed, layers_of
 from fastinf.checkpoints.stored import Joined, Stored, Tensors, join_sections
 from fastinf.policies.base import Policy
+from fastinf.policies.layout import is_transposed, layers_of
 
 MARKER = "attention.attn_qkvw"
 # Here `norm_w` is the layer's last norm. OPT's keep their names wherever they stand.

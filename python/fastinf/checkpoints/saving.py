@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 
 from fastinf.checkpoints import flat
 from fastinf.checkpoints.huggingface import preprocessing_files
-from fastinf.checkpoints.layout import fused_groups, is_transposed
 from fastinf.checkpoints.staging import locked, staged
 from fastinf.model.weights import fuse
+from fastinf.policies.layout import fused_groups, is_transposed
 
 _FILE_BYTES = 1 << 30  # a file's tensors are all in host memory while it is written
 

@@ -14,8 +14,10 @@ from fastinf.hf.override import Override
 from fastinf.hf.plan import Plan
 from fastinf.hf.receipt import plan_from
 from fastinf.hf.selfcheck import checked_plan
+from fastinf.hf.shard import Shard
 from fastinf.hf.watch import Watch, check_modes
 from fastinf.model.runner import Runner
+from fastinf.model.sharding import Share
 from fastinf.model.spec import Unsupported
 from fastinf.model.weights import separate
 from fastinf.policies.base import policy_for
@@ -29,6 +31,7 @@ class Backbone(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self.strict = False
+        self.shard: Shard | None = None
         self._fused_names: set[str] = set()
         self._start()
 
@@ -41,15 +44,16 @@ class Backbone(Override):
         self._state: tuple[Watch, Plan | str | None] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("module", "previous", "strict", "_fused_names")}
+        kept = ("module", "previous", "strict", "shard", "_fused_names")
+        return {name: vars(self)[name] for name in kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"shard": None} | state)
         self._start()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.stock(*args, **kwargs)
+            return self._compiled(*args, **kwargs)
         try:
             output = self.plan()(*args, **kwargs)
         except Unsupported as obstacle:
@@ -57,6 +61,11 @@ class Backbone(Override):
         else:
             self.count_fused(1)
             return output
+        return self.stock(*args, **kwargs)
+
+    def _compiled(self, *args: Any, **kwargs: Any) -> Any:
+        if self.shard:
+            self._fall_back("torch.compile")
         return self.stock(*args, **kwargs)
 
     def plan(self) -> Plan:
@@ -91,15 +100,19 @@ class Backbone(Override):
         runner = self._runner()
         return runner is not None and (runner.dtype, runner.device) == (tensor.dtype, tensor.device)
 
+    def release(self) -> None:
+        """Lets go of the weights, until the next call."""
+        self._state = None
+
     def release_if_moved_by(self, convert: Callable[[Tensor], Tensor]) -> None:
         if runner := self._runner():
             probe = torch.empty(0, dtype=runner.dtype, device=runner.device)
             if convert(probe) is not probe:
-                self._state = None
+                self.release()
 
     def uninstall(self) -> None:
         super().uninstall()
-        self._state = None
+        self.release()
         self._separate()
 
     def _runner(self) -> Runner | None:
@@ -144,8 +157,20 @@ class Backbone(Override):
         spec = policy.spec()
         if getattr(config, "is_causal", None) not in (None, spec.causal):
             raise Unsupported(f"the config option is_causal={config.is_causal}")
-        runner = Runner(spec, bind(policy, spec, self._fused_names))
-        return plan_from(receipt, policy, runner) or checked_plan(policy, runner)
+        if not self.shard:
+            runner = Runner(spec, bind(policy, spec, self._fused_names, range(spec.heads)))
+            return plan_from(receipt, policy, runner) or checked_plan(policy, runner)
+
+        ranks = self.shard.ranks
+        share = Share(spec, ranks.rank, ranks.size)
+        weights = bind(policy, spec, self._fused_names, share.heads)
+        runner = Runner(share.spec, weights, ranks)
+        if plan := plan_from(receipt, policy, runner):
+            return plan
+        # Each rank checks its own part, as a model whose other heads and neurons are zero.
+        with self.shard.zero_extended(self.module):
+            checked = checked_plan(policy, Runner(share.spec, weights), share.spec.kv_heads)
+        return Plan(policy, runner, checked.output_class, checked.cached_heads)
 
     def _separate(self) -> None:
         for name, parameter in self.module.named_parameters():
@@ -156,6 +181,10 @@ class Backbone(Override):
 
     def _fall_back(self, reason: str) -> None:
         name = type(self.module).__name__
+        if self.shard:
+            raise Unsupported(
+                f"a tensor-parallel {name} has no stock forward to fall back on. Reason: {reason}"
+            ) from None
         if self.strict:
             raise Unsupported(f"fastinf cannot fuse this {name} call. Reason: {reason}") from None
         with self._lock:

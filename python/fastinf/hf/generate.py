@@ -54,6 +54,8 @@ class Generate(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
+        if shard := self.backbone.shard:
+            shard.ranks.share_random_state(self.backbone.module.device)
         with read_by("generate"):
             reason = self._evident_obstacle(args, kwargs)
             if reason is None:
@@ -101,14 +103,14 @@ class Generate(Override):
             plan = self.backbone.plan()
             runner = plan.runner
             head = head_weights(model.get_output_embeddings(), runner.dtype, runner.device)
-            self._check_model()
+            self.check_model()
             _check_settings(plan, config, input_ids, model_kwargs)
             padding, last_positions = _read_prompt(plan, input_ids, model_kwargs)
         except Unsupported as obstacle:
             raise _Declined(str(obstacle)) from None
 
         sampler = Sampler(
-            config, logits_processor, stopping_criteria, streamer, length, head.weight
+            config, logits_processor, stopping_criteria, streamer, length, head.weight, runner.ranks
         )
         steps, table = sampler.max_steps, runner.weights.positions
         if table is not None:
@@ -117,7 +119,8 @@ class Generate(Override):
             streamer.put(input_ids.cpu())
 
         first = not config.is_assistant
-        logits = model._prefill(input_ids, config, model_kwargs, first).logits[:, -1]
+        with read_by("native loop"):
+            logits = model._prefill(input_ids, config, model_kwargs, first).logits[:, -1]
         cache = model_kwargs[CACHE]
         past = plan.cache.length(cache)
         store = plan.cache.open(cache, batch, past, 0)
@@ -141,7 +144,7 @@ class Generate(Override):
         collected = {"scores": sampler.scores, "logits": sampler.logits, CACHE: cache}
         return GenerateDecoderOnlyOutput(cast(torch.LongTensor, sequences), **collected)
 
-    def _check_model(self) -> None:
+    def check_model(self) -> None:
         """Our loop skips the modules around the backbone, so they must add nothing to a step."""
         model, backbone = self.module, self.backbone.module
         for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation"):

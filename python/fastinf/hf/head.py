@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fastinf.hf.override import Override
 from fastinf.hf.watch import check_modes
+from fastinf.model.parameters import QuantizedWeight
 from fastinf.model.spec import Unsupported
 from fastinf.model.weights import Linear
 from fastinf.ops._kernels import Kernels
@@ -18,11 +19,12 @@ def head_weights(head: Any, dtype: torch.dtype, device: torch.device) -> Linear:
         raise Unsupported("a head that is not a plain linear layer")
     weight, bias = head.weight, head.bias
     for part in (weight,) if bias is None else (weight, bias):
-        if type(part) is not nn.Parameter or not part.is_contiguous():
+        if type(part) not in (nn.Parameter, QuantizedWeight) or not part.is_contiguous():
             raise Unsupported("a head that is not a plain linear layer")
         if (part.dtype, part.device) != (dtype, device):
             raise Unsupported("a head of another dtype or device than the backbone")
-    return Linear(weight.data, None if bias is None else bias.data)
+    matrix = weight.matrix if isinstance(weight, QuantizedWeight) else weight.data
+    return Linear(matrix, None if bias is None else bias.data)
 
 
 class Head(Override):

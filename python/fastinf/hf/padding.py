@@ -12,18 +12,24 @@ from fastinf.hf.override import Override
 from fastinf.model.batch import Integers
 from fastinf.model.spec import Unsupported
 
-_reader: ContextVar[Literal["loss", "generate"] | None] = ContextVar("reader", default=None)
+Reader = Literal["loss", "generate", "native loop"]
+
+_reader: ContextVar[Reader | None] = ContextVar("reader", default=None)
 
 _IGNORED_LABEL = -100
 
 
 @contextmanager
-def read_by(reader: Literal["loss", "generate"]) -> Iterator[None]:
+def read_by(reader: Reader) -> Iterator[None]:
     token = _reader.set(reader)
     try:
         yield
     finally:
         _reader.reset(token)
+
+
+def reads_last_tokens_only() -> bool:
+    return _reader.get() == "native loop"
 
 
 def check_unread(mask: Integers, *, encoder: bool) -> None:

@@ -12,10 +12,11 @@ from transformers.utils import ModelOutput, output_capturing
 
 from fastinf.hf.cache import CacheAdapter
 from fastinf.hf.override import bound_signature
-from fastinf.hf.padding import check_unread
+from fastinf.hf.padding import check_unread, reads_last_tokens_only
 from fastinf.model.batch import Batch, Integers, pack, to_host
 from fastinf.model.runner import Runner
 from fastinf.model.spec import Unsupported
+from fastinf.ops._quantized import Weight
 from fastinf.policies.base import Policy
 
 # transformers renamed `past_key_values`, and still takes the old name.
@@ -25,6 +26,7 @@ CACHE = (
 
 _INDICES = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
 _INPUTS = {*_INDICES, "inputs_embeds", CACHE, "use_cache"}
+_REFUSED_FLAGS = ("output_attentions", "output_router_logits")
 _FLAGS = {"output_hidden_states", "output_attentions", "return_dict"}
 # Callers hand these down to every backbone, and one that does not name them ignores them.
 _BYSTANDERS = {
@@ -58,6 +60,9 @@ class Plan:
         self._always_typed = policy.types not in (None, policy.words)
         config = policy.config
         self._defaults = {name: getattr(config, name) for name in _FLAGS}
+        if policy.router:
+            self._honoured.add("output_router_logits")
+            self._defaults["output_router_logits"] = config.output_router_logits
         self._defaults["use_cache"] = not policy.encoder and config.use_cache
         tie = getattr(config, "tie_last_hidden_states", None)
         self._ties_last_state = policy.final_norm_in_states if tie is None else tie
@@ -79,6 +84,8 @@ class Plan:
             store.slots(past, past + size[1]).zero_()  # stock may read the padding later
 
         states: list[Tensor] | None = [] if wanted else None
+        if store and size[1] > 1 and not wanted and reads_last_tokens_only():
+            batch.picks = batch.sequences[:, :2].sum(1) - 1
         flat_embeds = None if embeds is None else embeds.flatten(0, 1)
         hidden = self.runner.forward(batch, size, store, flat_embeds, states)
 
@@ -106,8 +113,9 @@ class Plan:
                 arguments[name] = value
             elif value is not None and name not in _BYSTANDERS:
                 raise Unsupported(f"the argument {name}")
-        if arguments["output_attentions"]:
-            raise Unsupported("output_attentions")
+        for flag in _REFUSED_FLAGS:
+            if arguments.get(flag):
+                raise Unsupported(flag)
         if self.policy.words is None and self.policy.model.main_input_name not in arguments:
             raise Unsupported(f"a call without {self.policy.model.main_input_name}")
         return arguments
@@ -184,7 +192,7 @@ class Plan:
         return tensor
 
 
-def _check_range(what: str, indices: Integers | None, table: Tensor | None) -> None:
+def _check_range(what: str, indices: Integers | None, table: Weight | None) -> None:
     if indices is not None and table is not None:
         # As unsigned, a negative index is a very large one.
         worst = indices.flat[indices.view(np.uint64).argmax()]

@@ -47,6 +47,8 @@ def _subject(policy: Policy, runner: Runner) -> str:
         {k: v for k, v in policy.config.to_dict().items() if k not in _INCIDENTAL},
         type(policy),
         runner.dtype,
+        runner.encoding,
+        runner.ranks and (runner.ranks.rank, runner.ranks.size),
         backend_for(device).name,
         torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         _software(),

@@ -10,6 +10,9 @@ from transformers import generation
 from transformers.generation import StoppingCriteriaList
 
 from fastinf.model.decoding import Decoder, LateReader
+from fastinf.model.ranks import Ranks
+from fastinf.model.runner import capped
+from fastinf.ops._quantized import Weight
 
 _MIN_LENGTHS = (generation.MinLengthLogitsProcessor, generation.MinNewTokensLengthLogitsProcessor)
 
@@ -40,8 +43,10 @@ class Sampler:
         criteria: StoppingCriteriaList,
         streamer: Any,
         prompt_length: int,
-        head: Tensor,
+        head: Weight,
+        ranks: Ranks | None,
     ) -> None:
+        self._ranks = ranks
         self._processors, self._streamer, self._sampling = processors, streamer, config.do_sample
         collects = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if collects and config.output_scores else None
@@ -63,7 +68,9 @@ class Sampler:
 
         # Where a minimum length is all there is to do, the logits need no float32 copy.
         self._plain = not self._sampling and self.scores is None and self.logits is None
-        self._plain &= all(type(processor) in _MIN_LENGTHS for processor in processors)
+        self._plain &= ranks is None and all(
+            type(processor) in _MIN_LENGTHS for processor in processors
+        )
         self._bans: list[tuple[int, Tensor]] = []
         self._first_stop = 0  # no row can end before this step
         # `min_new_tokens` makes two processors with the same ids; sorted, the longer ban stays.
@@ -89,6 +96,8 @@ class Sampler:
             if self._criteria:
                 ended = self._criteria(decoder.ids(decoder.steps), self.scores)
                 ends.masked_fill_(ended & (ends == 0), decoder.steps)
+                if self._ranks:  # a clock, say, differs between them
+                    self._ranks.broadcast(ends)
             if self._streamer is not None or (can_end and decoder.steps > self._first_stop):
                 reader.request(*watched)
             for seen, *tokens in reader.collect(drain=decoder.steps == steps):
@@ -98,9 +107,7 @@ class Sampler:
                     return self._keep(max(lengths)), True
             if decoder.steps == steps:
                 return steps, False
-            logits = decoder.step()
-            if cap:
-                logits.div_(cap).tanh_().mul_(cap)
+            logits = capped(decoder.step(), cap)
 
     def _choose(self, decoder: Decoder, logits: Tensor) -> None:
         if self._plain:
@@ -119,6 +126,8 @@ class Sampler:
             decoder.tokens.copy_(torch.multinomial(scores.softmax(-1), 1).squeeze(1))
         else:
             torch.argmax(scores, -1, out=decoder.tokens)
+        if self._ranks:
+            self._ranks.broadcast(decoder.tokens)
         decoder.advance(None)
 
     def _keep(self, steps: int) -> int:

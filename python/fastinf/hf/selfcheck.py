@@ -23,7 +23,8 @@ _PADDING = 2
 _ALLOWED_SPREADS = 3
 
 
-def checked_plan(policy: Policy, runner: Runner) -> Plan:
+def checked_plan(policy: Policy, runner: Runner, cached_heads: int | None = None) -> Plan:
+    """Unless `cached_heads` is given, the plan's cache has as many heads as stock's."""
     model, generator = policy.model, torch.Generator().manual_seed(0)
     inputs = _example(policy, runner, generator)
     expected = type(model).forward(model, **inputs)
@@ -31,7 +32,8 @@ def checked_plan(policy: Policy, runner: Runner) -> Plan:
         disturbed = type(model).forward(model, **inputs).last_hidden_state
 
     cache = expected.get(CACHE)
-    cached_heads = runner.spec.kv_heads if cache is None else cache.layers[0].keys.shape[1]
+    if cached_heads is None:
+        cached_heads = runner.spec.kv_heads if cache is None else cache.layers[0].keys.shape[1]
     plan = Plan(policy, runner, type(expected), cached_heads)
     reference = expected.last_hidden_state
     real = inputs.get("attention_mask", torch.ones_like(reference[..., 0])).bool()
@@ -88,6 +90,8 @@ def _fused_passes(plan: Plan, inputs: dict[str, Any]) -> Iterator[tuple[str, sli
 
 
 def _noise_level(runner: Runner) -> float:
+    if runner.device.type == "cpu" and runner.encoding:
+        return 2**-7  # the kernels round activations to 8 bits
     if runner.dtype != torch.float32:
         return torch.finfo(runner.dtype).eps
     # The order of a sum costs float32 far more than one rounding, and torch may be set to trade

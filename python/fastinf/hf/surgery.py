@@ -1,6 +1,6 @@
 """Puts the overrides on a model, and takes them off."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -9,11 +9,13 @@ from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
 from fastinf.hf.backbone import Backbone, Conversion
+from fastinf.hf.fitting import encoding_of, shard_of
 from fastinf.hf.generate import Generate
 from fastinf.hf.head import Head
 from fastinf.hf.override import Override, bound_signature
 from fastinf.hf.padding import TaskForward
 from fastinf.hf.receipt import receipt_for
+from fastinf.hf.shard import Shard
 from fastinf.model.spec import Unsupported
 from fastinf.ops._kernels import DTYPES
 from fastinf.policies.base import policy_for
@@ -59,7 +61,41 @@ def present(model: nn.Module, receipts: Mapping[str, Any]) -> None:
             backbone.receipt = receipts.get(path)
 
 
+def check_ranks(model: nn.Module) -> None:
+    """Raises on every rank unless all have the same sharded model, and it runs fused on each."""
+    for backbone in filter(None, map(Backbone.find, model.modules())):
+        if not backbone.shard:
+            continue
+        ranks, module, reason = backbone.shard.ranks, backbone.module, None
+        try:
+            backbone.plan_for_inference()
+        except Unsupported as obstacle:
+            reason = str(obstacle)
+        (failed,) = ranks.maximum([-1 if reason is None else ranks.rank], module.device)
+        if failed >= 0:
+            raise Unsupported(
+                f"fastinf cannot run this tensor-parallel {type(module).__name__}. "
+                f"Reason: {reason or f'the one that rank {failed} gives'}"
+            )
+        facts = [module.dtype, encoding_of(module), *_whole_parameters(module, backbone.shard)]
+        ranks.expect_same("models", repr(facts).encode(), module.device)
+
+
+def _whole_parameters(backbone: nn.Module, shard: Shard) -> Iterator[object]:
+    """Every shape, and a sample of the values that all ranks hold."""
+    for name, parameter in backbone.named_parameters():
+        cut = shard.cuts.get(name)
+        yield cut.whole_shape(parameter.shape) if cut else tuple(parameter.shape)
+        if not cut and type(parameter) is nn.Parameter:
+            yield parameter.detach().flatten()[-8:].tolist()
+
+
 def uninstall(model: nn.Module) -> None:
+    if encoding_of(model) or shard_of(model):
+        done = "sharded" if shard_of(model) else "quantised"
+        raise ValueError(
+            f"a {done} model cannot be restored, as its own weights are gone: load it afresh"
+        )
     for module in model.modules():
         while override := Override.find(module):
             override.uninstall()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from fastinf.model.parameters import QuantizedWeight
 from fastinf.model.spec import Unsupported
 
 
@@ -17,7 +18,10 @@ class Watch:
 
     def __init__(self, backbone: nn.Module) -> None:
         modules = list(backbone.modules())
-        self._parameters = list(backbone.parameters())
+        self._parameters: list[Tensor] = [
+            weight.codes if isinstance(weight, QuantizedWeight) else weight
+            for weight in backbone.parameters()
+        ]
         self._addresses = self._read_addresses()
         # A module with neither children nor parameters is not one that gets any later.
         tables = (table for module in modules for table in (module._modules, module._parameters))

@@ -24,6 +24,8 @@ class Batch:
     ids: Integers | None = None
     types: Integers | None = None
     places: Integers | None = None  # indices into the flattened batch; None without padding
+    pages: Integers | None = None  # [sequences, pages], for a paged cache
+    picks: Integers | None = None  # the tokens whose outputs are wanted; None for all
 
 
 def to_host(tensors: Sequence[Tensor | None]) -> list[Integers | None]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fastinf.model.batch import Batch, Integers
+from fastinf.model.inputs import Shape
 from fastinf.model.kv import KvStore
 from fastinf.model.runner import Runner
-from fastinf.model.stack import Pass, Shape
+from fastinf.model.stack import Pass
 from fastinf.model.weights import Linear
 from fastinf.ops._kernels import Kernels
 
@@ -52,9 +53,12 @@ class Decoder:
         self._ids = prompt.ids.long()
         self._history = self._ids[:, self._start :]
         self._stop_ids = torch.tensor(stop_ids, dtype=torch.int64).to(device, non_blocking=True)
-        self._positions, self._sequences = buffers.positions[:batch], buffers.sequences[:batch]
+        self._positions, self._sequences = (
+            buffers.inputs.positions[:batch],
+            buffers.inputs.sequences[:batch],
+        )
         self._logits = buffers.output[:batch]
-        self.tokens = buffers.ids[:batch]
+        self.tokens = buffers.inputs.ids[:batch]
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)  # 0 until a row stops
         self.steps = 0
 
@@ -91,7 +95,7 @@ class Decoder:
         store = self._store
         if store.length == store.capacity:
             store.reserve(store.length + min(STEPS_AHEAD, self._max_steps - self.steps))
-            self._buffers.follow(store)
+            self._buffers.inputs.follow(store)
         self._buffers.stretch(self._reach + self.steps)
         self._run()
         store.length += 1

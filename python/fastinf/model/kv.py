@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fastinf.model.batch import Integers
 from fastinf.model.spec import ModelSpec
-from fastinf.ops._operands import describe_cache
+from fastinf.ops._operands import DENSE_PAGE_SHIFT, describe_cache
 
 
 class KvStore:
@@ -40,11 +40,32 @@ class KvStore:
 
     def table(self) -> Integers:
         """The kernels' [layers, 6] description of the store."""
-        first = describe_cache(self.buffer[0], self.buffer[1])
-        layer_bytes = 2 * (first[1] - first[0])
-        table = np.full((len(self.buffer) // 2, 6), first, np.int64)
-        table[:, :2] += np.arange(len(table))[:, None] * layer_bytes
-        return table
+        return _describe(self.buffer, DENSE_PAGE_SHIFT)
+
+
+class KvPages:
+    """A pool of pages. Attention finds a sequence's own through `Batch.pages`."""
+
+    def __init__(
+        self, spec: ModelSpec, pages: int, page_shift: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        shape = (2 * spec.layers, pages, spec.kv_heads, 1 << page_shift, spec.head_dim)
+        self.buffer = _allocate(shape, dtype, device)
+        self._table = _describe(self.buffer, page_shift)
+
+    def table(self) -> Integers:
+        return self._table
+
+
+Cache = KvStore | KvPages
+
+
+def _describe(buffer: Tensor, page_shift: int) -> Integers:
+    first = describe_cache(buffer[0], buffer[1], page_shift)
+    layer_bytes = 2 * (first[1] - first[0])
+    table = np.full((len(buffer) // 2, 6), first, np.int64)
+    table[:, :2] += np.arange(len(table))[:, None] * layer_bytes
+    return table
 
 
 def _with_room(slots: int) -> int:

@@ -3,21 +3,28 @@
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastinf.model.batch import Batch
-from fastinf.model.kv import KvStore
+from fastinf.model.inputs import Shape
+from fastinf.model.kv import KvPages, KvStore
+from fastinf.model.ranks import Ranks
 from fastinf.model.spec import ModelSpec
-from fastinf.model.stack import Pass, Shape
+from fastinf.model.stack import Pass
 from fastinf.model.weights import Linear, Weights
 from fastinf.ops._kernels import Kernels, max_recorded_tokens, record, stream_handle
+from fastinf.ops._quantized import Quantized, Weight
 
 # Bounds on the recordings that wait for reuse. The least recently used go first.
 MAX_IDLE_RECORDINGS = 32
 MAX_IDLE_TOKENS = 2048
+
+# Page tables come in a few widths, so that a recording lasts while its sequences grow.
+_MIN_PAGE_COLUMNS = 64
 
 
 class _Recording(NamedTuple):
@@ -30,14 +37,24 @@ class _Recording(NamedTuple):
 class Runner:
     """One model's stack, for any number of threads and streams."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights) -> None:
-        self.spec, self.weights = spec, weights
+    def __init__(self, spec: ModelSpec, weights: Weights, ranks: Ranks | None = None) -> None:
+        self.spec, self.weights, self.ranks = spec, weights, ranks
         self.device, self.dtype = weights.device, weights.dtype
+        first = weights.layers[0].attention.into.weight
+        self.encoding = first.encoding if isinstance(first, Quantized) else None
         # A device that runs behind the host makes idle rows cheap and waiting dear.
         self.asynchronous = self.device.type == "cuda"
-        self._max_recorded = max_recorded_tokens(weights.layers[0].mlp.into.weight, self.dtype)
+        distinct = {weight.shape: weight for weight in weights.linears()}
+        self._max_recorded = min(
+            max_recorded_tokens(weight, self.dtype) for weight in distinct.values()
+        )
         self._idle: list[_Recording] = []
         self._lock = threading.Lock()
+
+    def __str__(self) -> str:
+        text = f"{self.dtype} on {self.device}"
+        text += f", {self.encoding} weights" if self.encoding else ""
+        return text + (f", rank {self.ranks.rank} of {self.ranks.size}" if self.ranks else "")
 
     def forward(
         self,
@@ -49,6 +66,8 @@ class Runner:
     ) -> Tensor:
         """The last hidden states as a new [*size, width] tensor, with zeros for padding.
 
+        If the batch has picks, the result is [picks, 1, width] instead.
+
         `states`, if given, receives the same for the stack's input and for each layer's output.
         """
         tokens = len(batch.positions)
@@ -59,13 +78,17 @@ class Runner:
             cached=store is not None,
             typed=batch.types is not None,
             embedded=embeds is not None,
+            picks=0 if batch.picks is None else len(batch.picks),
         )
+        self._expect_same(batch)
 
         def unpack(buffers: Pass, packed: Tensor, *, copy: bool = True) -> Tensor:
+            if shape.picks:
+                return packed[: shape.picks, None].clone()
             packed = packed[:tokens]
             if batch.places is not None:
                 padded = packed.new_zeros(size[0] * size[1], packed.shape[1])
-                return padded.index_copy_(0, buffers.places[:tokens], packed).view(*size, -1)
+                return padded.index_copy_(0, buffers.inputs.places[:tokens], packed).view(*size, -1)
             return (packed.clone() if copy else packed).view(*size, -1)
 
         if states is None and tokens <= self._max_recorded:
@@ -73,19 +96,40 @@ class Runner:
                 buffers.load(batch, store, embeds)
                 run()
                 return unpack(buffers, buffers.output)
-        buffers = Pass(self.spec, self.weights, shape, None, reused=False)
+        buffers = Pass(self.spec, self.weights, self.ranks, shape, None, reused=False)
         buffers.load(batch, store, embeds)
         observe = None if states is None else lambda hidden: states.append(unpack(buffers, hidden))
         buffers.launch(Kernels(self.device), observe)
         return unpack(buffers, buffers.output, copy=False)
 
     @contextmanager
+    def logits(self, batch: Batch, cache: KvPages, head: Linear) -> Iterator[Tensor]:
+        """Lends the [sequences, vocabulary] logits of each sequence's last token.
+
+        With `batch.picks`, which must not be empty, they are those tokens' instead. Sequences of
+        one token are quickest when they come first, and a pass of nothing else is recorded.
+        """
+        assert batch.pages is not None
+        first, rows = batch.sequences.T[:2]
+        width = max(_MIN_PAGE_COLUMNS, 1 << (batch.pages.shape[1] - 1).bit_length())
+        shape = Shape(len(batch.positions), len(rows), batch.max_rows, cached=True, pages=width)
+        if batch.max_rows > 1 and batch.picks is None:
+            batch = replace(batch, picks=first + rows - 1)
+        if batch.picks is not None:
+            shape = shape._replace(picks=len(batch.picks), singles=int((rows > 1).argmax()))
+        self._expect_same(batch)
+        with self.borrow(shape, head, recorded=batch.picks is None) as (buffers, run):
+            buffers.load(batch, cache)
+            run()
+            yield capped(buffers.output[: shape.picks or len(rows)], self.spec.logit_cap)
+
+    @contextmanager
     def borrow(
-        self, shape: Shape, head: Linear | None = None
+        self, shape: Shape, head: Linear | None = None, *, recorded: bool = True
     ) -> Iterator[tuple[Pass, Callable[[], None]]]:
         """Lends a pass at least as large as `shape`, and the function that runs it."""
-        if shape.tokens > self._max_recorded:
-            buffers = Pass(self.spec, self.weights, shape, head, reused=False)
+        if not recorded or shape.tokens > self._max_recorded:
+            buffers = Pass(self.spec, self.weights, self.ranks, shape, head, reused=False)
             kernels = Kernels(self.device)
             yield buffers, lambda: buffers.launch(kernels)
             return
@@ -105,6 +149,12 @@ class Runner:
         with self._lock:
             self._idle.clear()
 
+    def _expect_same(self, batch: Batch) -> None:
+        if self.ranks:
+            arrays = (batch.sequences, batch.positions, batch.ids, batch.types, batch.picks)
+            content = b"".join(array.tobytes() for array in arrays if array is not None)
+            self.ranks.expect_same("inputs", content, self.device)
+
     def _bucket(self, shape: Shape) -> Shape:
         if not self.asynchronous:
             return shape
@@ -114,15 +164,24 @@ class Runner:
     def _take(self, shape: Shape, head: Linear | None) -> _Recording:
         # A returned recording may still be running, so only its own stream may use it next.
         stream = stream_handle(self.device)
-        head_key = head and [(part.data_ptr(), part.shape) for part in head if part is not None]
-        key = (shape, stream, *(head_key or ()))
+        key = (shape, stream, *map(_identity, head or ()))
         with self._lock:
             for index in reversed(range(len(self._idle))):
                 if self._idle[index].key == key:
                     return self._idle.pop(index)
         with torch.inference_mode(False):
-            buffers = Pass(self.spec, self.weights, shape, head, reused=True)
+            buffers = Pass(self.spec, self.weights, self.ranks, shape, head, reused=True)
             return _Recording(key, shape.tokens, buffers, record(self.device, buffers.launch))
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """In place."""
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def _identity(part: Weight | None) -> Hashable:
+    memory = part.codes if isinstance(part, Quantized) else part
+    return None if memory is None else (memory.data_ptr(), memory.shape)
 
 
 def _round_up(count: int) -> int:

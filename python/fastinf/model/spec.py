@@ -59,6 +59,8 @@ class ModelSpec:
     residual: Residual = "pre"
     activation: Activation | None
     gated: bool = False
+    top_k: int = 0  # experts for each token, in the layers that have them
+    renormalize: bool = False  # the chosen experts' shares add up to one
 
     causal: bool = True
     grouped_qkv: bool = False  # each KV head's queries, key and value are adjacent rows
@@ -79,6 +81,8 @@ class ModelSpec:
             raise ValueError(f"residual is {self.residual!r}, expected one of {get_args(Residual)}")
         if self.heads % self.kv_heads:
             raise ValueError(f"{self.heads} heads do not divide among {self.kv_heads} KV heads")
+        if self.top_k and not (self.gated and self.residual == "pre"):
+            raise ValueError('experts need gated=True and residual="pre"')
         for name in ("scale", "window", "rope"):
             value = getattr(self, name)
             if isinstance(value, tuple) and len(value) != self.layers:

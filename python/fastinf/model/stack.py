@@ -2,100 +2,85 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastinf.model.batch import Batch
-from fastinf.model.kv import KvStore
+from fastinf.model.inputs import Inputs, Shape
+from fastinf.model.kv import Cache
+from fastinf.model.ranks import Ranks
 from fastinf.model.spec import ModelSpec
-from fastinf.model.weights import Branch, Layer, Linear, Weights
+from fastinf.model.weights import Branch, Layer, Linear, Mixture, Weights
 from fastinf.ops._kernels import Kernels
 from fastinf.ops._operands import KvTable
 
 
-class Shape(NamedTuple):
-    """All that a pass's launches depend on. The counts are upper bounds."""
+class _Rows:
+    """The activations of some tokens. Layers share a buffer where they agree on its width."""
 
-    tokens: int
-    sequences: int
-    max_rows: int
-    cached: bool
-    typed: bool = False
-    embedded: bool = False
+    def __init__(self, count: int, allocate: Callable[[int, int], Tensor]) -> None:
+        self._count, self._allocate = count, allocate
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
+    def __call__(self, name: str, width: int) -> Tensor:
+        if (name, width) not in self._buffers:
+            self._buffers[name, width] = self._allocate(self._count, width)
+        return self._buffers[name, width]
 
 
 class Pass:
     """`load` fills the input buffers; `launch` is then a pure function of device memory.
 
     So a recording of `launch` serves every batch that fits the shape, on any cache at any length.
-    With a `head`, `output` holds logits; otherwise the last hidden states.
+    With a `head`, `output` holds logits; otherwise the last hidden states. With `ranks`, `spec`
+    and `weights` are this rank's share of the heads and of each MLP's inner width.
     """
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, shape: Shape, head: Linear | None, *, reused: bool
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        ranks: Ranks | None,
+        shape: Shape,
+        head: Linear | None,
+        *,
+        reused: bool,
     ) -> None:
-        self._spec, self._weights, self._shape, self._head = spec, weights, shape, head
-        device, tokens = weights.device, shape.tokens
-
-        # One int64 tensor, and so one copy, carries the sequences, the cache table and the tokens.
-        self._cache_at = 2 * shape.sequences
-        self._tokens_at = self._cache_at + 6 * spec.layers * shape.cached
-        self._inputs = torch.empty(self._tokens_at + 4 * tokens, dtype=torch.int64, device=device)
-        self.sequences = self._inputs[: self._cache_at].view(torch.int32).view(-1, 4)
-        self._cache = self._inputs[self._cache_at : self._tokens_at]
-        per_token = self._inputs[self._tokens_at :].view(4, tokens)
-        self.ids, self.positions, self._types, self.places = per_token.unbind()
-        self._fresh_rows: list[int] = []
+        self._spec, self._weights, self._ranks = spec, weights, ranks
+        self._shape, self._head = shape, head
+        self.inputs = Inputs(shape, spec.layers, weights.device)
 
         # Idle rows of a reused pass go through the matrix products too, so they start finite.
         allocate = partial(
-            torch.zeros if reused else torch.empty, dtype=weights.dtype, device=device
+            torch.zeros if reused else torch.empty, dtype=weights.dtype, device=weights.device
         )
-        first = weights.layers[0]
-        self._hidden = allocate(tokens, spec.hidden)
-        self._qkv = allocate(tokens, len(first.attention.into.weight))
+        self._all = _Rows(shape.tokens, allocate)
+        self._picked = _Rows(shape.picks, allocate) if shape.picks else self._all
+        self._qkv = self._all("qkv", len(weights.layers[0].attention.into.weight))
         self._q, self._k, self._v = _split_heads(self._qkv, spec)
-        self._attended = allocate(tokens, spec.heads * spec.head_dim)
-        self._inner = allocate(tokens, first.mlp.out.weight.shape[1])
-        self._update = allocate(tokens, spec.hidden)
-        self._embeds = allocate(tokens, _width(weights.project_in, spec, 1))
-        self._last = self._hidden
-        if weights.project_out:
-            self._last = allocate(tokens, _width(weights.project_out, spec, 0))
-        self.output = allocate(tokens, len(head.weight)) if head else self._last
+        self._embeds = self._all("embeds", _width(weights.project_in, spec, 1))
+        self._last = self._picked(
+            "last" if weights.project_out else "hidden", _width(weights.project_out, spec, 0)
+        )
+        self.output = self._picked("logits", len(head.weight)) if head else self._last
 
         ropes = dict.fromkeys(layer.rope for layer in weights.layers)
         self._angles = {
-            rope: rope.frequencies.new_empty(tokens, 2, len(rope.frequencies))
+            rope: rope.frequencies.new_empty(shape.tokens, 2, len(rope.frequencies))
             for rope in ropes
             if rope
         }
         self._stretched = {rope: rope.frequencies.clone() for rope in self._angles if rope.stretch}
 
-    def load(self, batch: Batch, store: KvStore | None, embeds: Tensor | None = None) -> None:
-        """`embeds` is [padded tokens, width]. Sequences beyond the batch's are left idle."""
-        host = np.zeros(len(self._inputs), np.int64)
-        host[: self._cache_at].view(np.int32)[: batch.sequences.size] = batch.sequences.ravel()
-        if store:
-            host[self._cache_at : self._tokens_at] = store.table().ravel()
-        count = len(batch.positions)
-        per_token = host[self._tokens_at :].reshape(4, -1)
-        for row, values in enumerate((batch.ids, batch.positions, batch.types, batch.places)):
-            if values is not None:
-                per_token[row, :count] = values
-        _upload(self._inputs, host)
-        _, rows, cached, _ = batch.sequences.T
-        self._fresh_rows = [] if cached.any() else rows.tolist()
+    def load(self, batch: Batch, cache: Cache | None, embeds: Tensor | None = None) -> None:
+        """`embeds` is [padded tokens, width]."""
+        self.inputs.load(batch, cache)
         self.stretch(batch.reach)
         if embeds is not None:
-            self._embeds[:count] = embeds if batch.places is None else embeds[self.places[:count]]
-
-    def follow(self, store: KvStore) -> None:
-        """Points a loaded pass at a store that has moved."""
-        _upload(self._cache, store.table().ravel())
+            count = len(batch.positions)
+            places = slice(None) if batch.places is None else self.inputs.places[:count]
+            self._embeds[:count] = embeds[places]
 
     def stretch(self, reach: int) -> None:
         """Sets the rotary frequencies that depend on how far the positions reach."""
@@ -104,79 +89,103 @@ class Pass:
 
     def launch(self, kernels: Kernels, observe: Callable[[Tensor], None] | None = None) -> None:
         """`observe` sees the residual stream before the first layer and after each."""
-        weights, shape = self._weights, self._shape
-        self._embed(kernels)
+        spec, weights = self._spec, self._weights
+        hidden = self._all("hidden", spec.hidden)
+        self._embed(kernels, hidden)
         for rope, angles in self._angles.items():
             frequencies = self._stretched.get(rope, rope.frequencies)
-            kernels.rotary_table(angles, self.positions, frequencies, rope.scale)
+            kernels.rotary_table(angles, self.inputs.positions, frequencies, rope.scale)
         if observe:
-            observe(self._hidden)
+            observe(hidden)
 
-        caches = self._cache.view(-1, 6).unbind() if shape.cached else [None] * len(weights.layers)
-        aligned = self._spec.head_dim * weights.dtype.itemsize % 16 == 0
-        for layer, cache in zip(weights.layers, caches, strict=True):
-            table = KvTable(self.sequences, shape.max_rows, cache, aligned, None, self._fresh_rows)
-            self._layer(kernels, layer, table)
+        tables = self.inputs.tables(aligned=spec.head_dim * weights.dtype.itemsize % 16 == 0)
+        for layer, own in zip(weights.layers, tables, strict=True):
+            self._attend(kernels, layer, own)
+            # Once the last keys and values are cached, only the picked tokens have work left.
+            rows = self._pick(kernels) if layer is weights.layers[-1] else self._all
+            self._complete(kernels, layer, rows)
             if observe:
-                observe(self._hidden)
+                observe(hidden)
         self._finish(kernels)
 
-    def _embed(self, kernels: Kernels) -> None:
-        weights = self._weights
-        words, ids, scale = self._embeds, None, 1.0
-        if weights.words is not None and not self._shape.embedded:
-            words, ids, scale = weights.words, self.ids, self._spec.word_scale
+    def _embed(self, kernels: Kernels, hidden: Tensor) -> None:
+        weights, inputs = self._weights, self.inputs
+        words, ids, scale = weights.words, None, 1.0
+        if words is None or self._shape.embedded:
+            words = self._embeds
+        else:
+            ids, scale = inputs.ids, self._spec.word_scale
         if weights.project_in:
             if ids is not None:
                 kernels.embed(self._embeds, words, ids, scale=scale)
-            kernels.linear(self._update, self._embeds, *weights.project_in)
-            words, ids, scale = self._update, None, 1.0
+            words, ids, scale = self._all("update", self._spec.hidden), None, 1.0
+            kernels.linear(words, self._embeds, *weights.project_in)
         kernels.embed(
-            self._hidden,
+            hidden,
             words,
             ids,
             scale=scale,
             types=weights.types if self._shape.typed else None,
-            type_ids=self._types,
+            type_ids=inputs.types,
             positions=weights.positions,
-            position_ids=self.positions,
+            position_ids=inputs.positions,
         )
         if weights.embedding_norm:
-            kernels.norm(self._hidden, self._hidden, weights.embedding_norm)
+            kernels.norm(hidden, hidden, weights.embedding_norm)
 
-    def _layer(self, kernels: Kernels, layer: Layer, table: KvTable) -> None:
+    def _attend(self, kernels: Kernels, layer: Layer, tables: list[KvTable]) -> None:
         spec, rope = self._spec, layer.rope
-        self._enter(kernels, layer.attention, self._qkv)
-        kernels.attention(
-            self._attended,
-            self._q,
-            self._k,
-            self._v,
-            table,
-            scale=layer.scale,
-            causal=spec.causal,
-            q_norm=layer.q_norm,
-            k_norm=layer.k_norm,
-            rotary=self._angles[rope] if rope else None,
-            interleaved=bool(rope and rope.interleaved),
-            window=layer.window,
-            soft_cap=spec.soft_cap,
-            slopes=self._weights.slopes,
-        )
-        if spec.residual == "parallel":
-            self._enter(kernels, layer.mlp, self._inner)
-            self._leave(kernels, layer.attention, self._attended)
-        else:
-            self._leave(kernels, layer.attention, self._attended)
-            self._enter(kernels, layer.mlp, self._inner)
-        self._leave(kernels, layer.mlp, self._inner)
+        self._enter(kernels, layer.attention, self._all, self._qkv)
+        for table in tables:
+            kernels.attention(
+                self._attended(self._all),
+                self._q,
+                self._k,
+                self._v,
+                table,
+                scale=layer.scale,
+                causal=spec.causal,
+                q_norm=layer.q_norm,
+                k_norm=layer.k_norm,
+                rotary=self._angles[rope] if rope else None,
+                interleaved=bool(rope and rope.interleaved),
+                window=layer.window,
+                soft_cap=spec.soft_cap,
+                slopes=self._weights.slopes,
+            )
 
-    def _enter(self, kernels: Kernels, branch: Branch, out: Tensor) -> None:
+    def _attended(self, rows: _Rows) -> Tensor:
+        return rows("attended", self._spec.heads * self._spec.head_dim)
+
+    def _pick(self, kernels: Kernels) -> _Rows:
+        if self._shape.picks:
+            for buffer in (self._attended, lambda rows: rows("hidden", self._spec.hidden)):
+                kernels.embed(buffer(self._picked), buffer(self._all), self.inputs.picks)
+        return self._picked
+
+    def _complete(self, kernels: Kernels, layer: Layer, rows: _Rows) -> None:
+        """The rest of a layer, after attention."""
+        attention, mlp = (layer.attention, self._attended(rows)), layer.mlp
+        if isinstance(mlp, Mixture):
+            self._leave(kernels, rows, attention)
+            self._mix(kernels, mlp, rows)
+            return
+        inner = rows("inner", mlp.out.weight.shape[1])
+        if self._spec.residual == "parallel":
+            self._enter(kernels, mlp, rows, inner)
+            self._leave(kernels, rows, attention, (mlp, inner))
+        else:
+            self._leave(kernels, rows, attention)
+            self._enter(kernels, mlp, rows, inner)
+            self._leave(kernels, rows, (mlp, inner))
+
+    def _enter(self, kernels: Kernels, branch: Branch, rows: _Rows, out: Tensor) -> None:
         """From the residual stream into a branch."""
-        spec, hidden = self._spec, self._hidden
+        spec = self._spec
+        hidden = rows("hidden", spec.hidden)
         if spec.residual == "normed" and branch.norm:
             kernels.norm(hidden, hidden, branch.norm)
-        is_mlp = out is self._inner
+        is_mlp = out is not self._qkv
         kernels.linear(
             out,
             hidden,
@@ -186,28 +195,78 @@ class Pass:
             gated=spec.gated and is_mlp,
         )
 
-    def _leave(self, kernels: Kernels, branch: Branch, x: Tensor) -> None:
-        """From a branch back into the residual stream."""
-        hidden, update = self._hidden, self._update
-        if self._spec.residual == "post" and branch.norm:
-            # The norm adds the bias and the residual, so a BLAS product needs no epilogue.
-            kernels.linear(update, x, branch.out.weight)
-            kernels.norm(hidden, update, branch.norm, input_bias=branch.out.bias, residual=hidden)
-        elif branch.out_norm:
-            kernels.linear(update, x, *branch.out)
-            kernels.norm(hidden, update, branch.out_norm, skip=hidden)
-        else:
-            kernels.linear(hidden, x, *branch.out, residual=hidden)
+    def _leave(self, kernels: Kernels, rows: _Rows, *branches: tuple[Branch, Tensor]) -> None:
+        """From branches back into the residual stream, with one sum across the ranks.
+
+        Each rank makes a part of the product. The first alone adds the bias and the residual.
+        """
+        hidden, leads = rows("hidden", self._spec.hidden), self._leads()
+        direct = []
+        for branch, x in branches:
+            post_norm = branch.norm if self._spec.residual == "post" else None
+            if not (norm := post_norm or branch.out_norm):
+                direct.append((x, branch.out))
+                continue
+            update, (weight, bias) = rows("update", self._spec.hidden), branch.out
+            # A norm that can add the bias and the residual spares a BLAS product its epilogue.
+            kernels.linear(update, x, weight, bias if leads and not post_norm else None)
+            self._sum(kernels, update)
+            if post_norm:
+                kernels.norm(hidden, update, norm, input_bias=bias, residual=hidden)
+            else:
+                kernels.norm(hidden, update, norm, skip=hidden)
+        for index, (x, (weight, bias)) in enumerate(direct):
+            residual = hidden if leads or index else None
+            kernels.linear(hidden, x, weight, bias if leads else None, residual=residual)
+        if direct:
+            self._sum(kernels, hidden)
+
+    def _mix(self, kernels: Kernels, mixture: Mixture, rows: _Rows) -> None:
+        spec = self._spec
+        hidden = x = rows("hidden", spec.hidden)
+        if mixture.norm:
+            x = rows("update", spec.hidden)
+            kernels.norm(x, hidden, mixture.norm)
+        logits = rows("routes", len(mixture.router))
+        kernels.linear(logits, x, mixture.router)
+        shared = gate = None
+        if expert := mixture.shared:
+            inner = rows("inner", expert.out.shape[1])
+            shared, gate = rows("shared", spec.hidden), rows("gate", 1)
+            kernels.linear(inner, x, expert.into, activation=spec.activation, gated=True)
+            kernels.linear(shared, inner, expert.out)
+            kernels.linear(gate, x, expert.gate)
+        kernels.experts(
+            hidden,
+            x,
+            logits,
+            mixture.into,
+            mixture.out,
+            top_k=spec.top_k,
+            renormalize=spec.renormalize,
+            activation=spec.activation,
+            shared=shared,
+            shared_gate=gate,
+            residual=hidden if self._leads() else None,
+        )
+        self._sum(kernels, hidden)
+
+    def _leads(self) -> bool:
+        return self._ranks is None or self._ranks.rank == 0
+
+    def _sum(self, kernels: Kernels, parts: Tensor) -> None:
+        if self._ranks:
+            kernels.call(partial(self._ranks.sum, parts))
 
     def _finish(self, kernels: Kernels) -> None:
-        norm = self._weights.final_norm
+        norm, hidden = self._weights.final_norm, self._picked("hidden", self._spec.hidden)
         if self._weights.project_out:
-            kernels.linear(self._last, self._hidden, *self._weights.project_out, norm=norm)
+            kernels.linear(self._last, hidden, *self._weights.project_out, norm=norm)
             norm = None
         if self._head:
             kernels.linear(self.output, self._last, *self._head, norm=norm)
         elif norm:
-            kernels.norm(self._hidden, self._hidden, norm)
+            kernels.norm(hidden, hidden, norm)
 
 
 def _split_heads(qkv: Tensor, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
@@ -222,8 +281,3 @@ def _split_heads(qkv: Tensor, spec: ModelSpec) -> tuple[Tensor, Tensor, Tensor]:
 
 def _width(projection: Linear | None, spec: ModelSpec, dim: int) -> int:
     return projection.weight.shape[dim] if projection else spec.hidden
-
-
-def _upload(target: Tensor, host: np.ndarray) -> None:
-    # CUDA stages pageable memory before the call returns, so `host` may go at once.
-    target.copy_(torch.from_numpy(host), non_blocking=True)

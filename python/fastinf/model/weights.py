@@ -1,18 +1,20 @@
 """Containers for a model's tensors. They alias the user's parameters, so none can go stale."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastinf.model.parameters import QuantizedWeight
 from fastinf.model.spec import Rope
 from fastinf.ops._operands import Norm
+from fastinf.ops._quantized import Quantized, Weight
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [out, in]
+    weight: Weight  # [out, in]
     bias: Tensor | None
 
 
@@ -26,10 +28,27 @@ class Branch:
     out_norm: Norm | None  # applied before the residual is added
 
 
+class SharedExpert(NamedTuple):
+    into: Weight
+    out: Weight
+    gate: Weight  # [1, hidden]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Experts in the MLP's place. Each one's rows follow those of the one before."""
+
+    norm: Norm | None
+    router: Weight  # [experts, hidden]
+    into: Weight  # [experts * 2 * inner, hidden]
+    out: Weight  # [experts * hidden, inner]
+    shared: SharedExpert | None
+
+
 @dataclass(frozen=True)
 class Layer:
     attention: Branch
-    mlp: Branch
+    mlp: Branch | Mixture
     q_norm: Norm | None
     k_norm: Norm | None
     scale: float
@@ -39,23 +58,26 @@ class Layer:
 
 @dataclass(frozen=True)
 class Weights:
-    words: Tensor | None  # None where every input arrives embedded
-    types: Tensor | None
-    positions: Tensor | None
+    words: Weight | None  # None where every input arrives embedded
+    types: Weight | None
+    positions: Weight | None
     project_in: Linear | None
     embedding_norm: Norm | None
     layers: tuple[Layer, ...]
     final_norm: Norm | None
     project_out: Linear | None
     slopes: Tensor | None
+    dtype: torch.dtype
+    device: torch.device
 
-    @property
-    def device(self) -> torch.device:
-        return self.layers[0].mlp.out.weight.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.layers[0].mlp.out.weight.dtype
+    def linears(self) -> Iterator[Weight]:
+        """The layers' matrices that every token goes through."""
+        for layer in self.layers:
+            for branch in (layer.attention, layer.mlp):
+                if isinstance(branch, Branch):
+                    yield from (branch.into.weight, branch.out.weight)
+                else:
+                    yield from (branch.router, *(branch.shared or ()))
 
 
 def fuse(parameters: Sequence[Tensor], *, transposed: bool = False) -> Tensor:
@@ -74,8 +96,19 @@ def fuse(parameters: Sequence[Tensor], *, transposed: bool = False) -> Tensor:
     return whole
 
 
+def fuse_weights(parameters: Sequence[Tensor], *, transposed: bool = False) -> Weight:
+    """`fuse` for matrices, or stacks of them, that are all plain or all quantised alike."""
+    quantized = [weight for weight in parameters if isinstance(weight, QuantizedWeight)]
+    if not quantized:
+        return fuse(parameters, transposed=transposed).flatten(0, -2)
+    codes, scales = fuse([w.codes for w in quantized]), fuse([w.scales for w in quantized])
+    return Quantized(codes, scales, quantized[0].matrix.depth)
+
+
 def separate(parameter: Tensor) -> None:
     """Gives a parameter contiguous memory of its own again."""
+    if isinstance(parameter, QuantizedWeight):
+        return
     if not parameter.is_contiguous() or parameter.untyped_storage().nbytes() != parameter.nbytes:
         with torch.inference_mode(parameter.is_inference()):
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -160,14 +161,13 @@ class Kernels:
         word_ids: Tensor | None,
         *,
         scale: float = 1.0,
-        types: Tensor | None = None,
+        types: Weight | None = None,
         type_ids: Tensor | None = None,
-        positions: Tensor | None = None,
+        positions: Weight | None = None,
         position_ids: Tensor | None = None,
     ) -> None:
-        self._queue.embed(
-            out, _native(words), word_ids, scale, types, type_ids, positions, position_ids
-        )
+        added = (_native(types), type_ids, _native(positions), position_ids)
+        self._queue.embed(out, _native(words), word_ids, scale, *added)
 
     def advance(
         self,
@@ -248,7 +248,7 @@ def max_recorded_tokens(weight: Weight, dtype: torch.dtype) -> int:
     return tokens
 
 
-def _native(weight: Weight) -> Tensor | tuple[Tensor, Tensor, int]:
+def _native(weight: Weight | None) -> Any:
     return (weight.codes, weight.scales, weight.depth) if isinstance(weight, Quantized) else weight
 
 

@@ -14,9 +14,11 @@ from fastinf.policies import (  # noqa: F401
     gptj,
     llama,
     mistral,
+    mixtral,
     opt,
     phi,
     qwen,
+    qwen_moe,
     vit,
 )
 from fastinf.policies.base import Policy, families

@@ -68,6 +68,14 @@ class Policy:
     mlp_out: str
     mlp_out_norm: str | None = None
 
+    # A layer that has the `router` is a mixture of experts, in place of `mlp_in` and `mlp_out`.
+    router: str | None = None
+    experts_in: str | None = None  # a parameter, [experts, 2 * inner, hidden], gate rows first
+    experts_out: str | None = None  # a parameter, [experts, hidden, inner]
+    shared_in: tuple[str, ...] = ()  # an expert for every token, weighed by a sigmoid of the gate
+    shared_out: str | None = None
+    shared_gate: str | None = None
+
     embed_arguments: tuple[str, ...] = ()  # arguments of `forward` that `embed` takes care of
     final_norm_in_states = True  # whether the last of `hidden_states` has had the final norm
     restart_length: int | None = None  # past this many tokens, stock generation starts a new cache

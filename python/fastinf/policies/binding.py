@@ -4,13 +4,25 @@ from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
+from fastinf.model.parameters import QuantizedWeight
 from fastinf.model.spec import ModelSpec, Unsupported
-from fastinf.model.weights import Branch, Layer, Linear, Weights, alibi_slopes, fuse
+from fastinf.model.weights import (
+    Branch,
+    Layer,
+    Linear,
+    Mixture,
+    SharedExpert,
+    Weights,
+    alibi_slopes,
+    fuse,
+    fuse_weights,
+)
 from fastinf.ops._kernels import DTYPES
 from fastinf.ops._operands import Norm
+from fastinf.ops._quantized import Weight
 from fastinf.policies.base import Policy
+from fastinf.policies.layout import is_transposed
 
 T = TypeVar("T")
 
@@ -18,13 +30,17 @@ T = TypeVar("T")
 _PLAIN_SOURCES = ("torch.nn.modules.", "transformers.activations", "transformers.pytorch_utils")
 
 
-def bind(policy: Policy, spec: ModelSpec, fused: set[str]) -> Weights:
-    """Adds to `fused` the names of the parameters that may have become views."""
-    _check_plain(policy.model)
-    return _Binder(policy, spec, fused).weights()
+def bind(policy: Policy, spec: ModelSpec, fused: set[str], heads: range) -> Weights:
+    """Adds to `fused` the names of the parameters that may have become views.
+
+    `heads` are those of the spec's that the parameters hold.
+    """
+    check_modules(policy.model)
+    _check_parameters(policy.model)
+    return _Binder(policy, spec, fused).weights(heads)
 
 
-def _check_plain(model: nn.Module) -> None:
+def check_modules(model: nn.Module) -> None:
     sources = (*_PLAIN_SOURCES, *(cls.__module__ for cls in type(model).__mro__))
     for name, module in model.named_modules():
         cls = type(module)
@@ -32,12 +48,16 @@ def _check_plain(model: nn.Module) -> None:
             raise Unsupported(
                 f"an adapted, quantised or custom layer ({name} is {cls.__module__}.{cls.__name__})"
             )
-    first = next(model.parameters())
     for name, parameter in model.named_parameters():
-        if type(parameter) is not nn.Parameter:
+        if type(parameter) not in (nn.Parameter, QuantizedWeight):
             raise Unsupported(
                 f"a quantised or sharded weight ({name} is {type(parameter).__name__})"
             )
+
+
+def _check_parameters(model: nn.Module) -> None:
+    first = next(model.parameters())
+    for name, parameter in model.named_parameters():
         if parameter.dtype not in DTYPES or parameter.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"a {parameter.dtype} weight on {parameter.device} ({name})")
         if (parameter.dtype, parameter.device) != (first.dtype, first.device):
@@ -49,11 +69,13 @@ class _Binder:
         self._policy, self._spec, self._fused = policy, spec, fused
         self._unclaimed = dict(policy.model.named_parameters())
 
-    def weights(self) -> Weights:
+    def weights(self, heads: range) -> Weights:
         policy, spec = self._policy, self._spec
         found = len(self._module(policy.layers))
         if found != spec.layers or not found:
             raise Unsupported(f"{found} layers where the config has {spec.layers}")
+        first = next(policy.model.parameters())
+        slopes = alibi_slopes(spec.heads)[heads.start : heads.stop]
         positions = self._table(policy.positions)
         layers = tuple(self._layer(index) for index in range(found))
         weights = Weights(
@@ -65,7 +87,9 @@ class _Binder:
             layers=layers,
             final_norm=self._norm(policy.final_norm),
             project_out=self._projection(policy.project_out),
-            slopes=alibi_slopes(spec.heads).to(policy.model.device) if spec.alibi else None,
+            slopes=slopes.to(first.device) if spec.alibi else None,
+            dtype=first.dtype,
+            device=first.device,
         )
         stock = tuple(f"{path}." for path in policy.stock_modules)
         for name in self._unclaimed:
@@ -88,12 +112,7 @@ class _Binder:
                 self._linear((policy.attention_out,), at),
                 self._norm(policy.attention_out_norm, at),
             ),
-            mlp=Branch(
-                self._norm(policy.mlp_norm, at),
-                self._linear(policy.mlp_in, at),
-                self._linear((policy.mlp_out,), at),
-                self._norm(policy.mlp_out_norm, at),
-            ),
+            mlp=self._mlp(at),
             q_norm=self._norm(policy.q_norm, at),
             k_norm=self._norm(policy.k_norm, at),
             scale=spec.head_dim**-0.5 if scale is None else scale,
@@ -101,39 +120,71 @@ class _Binder:
             rope=own(spec.rope),
         )
 
+    def _mlp(self, at: str) -> Branch | Mixture:
+        policy = self._policy
+        norm = self._norm(policy.mlp_norm, at)
+        if f"{at}{policy.router}.weight" not in self._unclaimed:
+            into, out = self._linear(policy.mlp_in, at), self._linear((policy.mlp_out,), at)
+            return Branch(norm, into, out, self._norm(policy.mlp_out_norm, at))
+
+        def weight(*paths: str | None) -> Weight:
+            return self._weight([f"{at}{path}.weight" for path in paths])
+
+        shared = None
+        if policy.shared_in:
+            shared = SharedExpert(
+                weight(*policy.shared_in), weight(policy.shared_out), weight(policy.shared_gate)
+            )
+        experts = (
+            self._weight([f"{at}{name}"]) for name in (policy.experts_in, policy.experts_out)
+        )
+        return Mixture(norm, weight(policy.router), next(experts), next(experts), shared)
+
     def _module(self, path: str | None, at: str = "") -> Any:
         try:
             return None if path is None else attrgetter(at + path)(self._policy.model)
         except AttributeError:
             raise Unsupported(f"a model without the module {at}{path}") from None
 
-    def _tensor(self, paths: list[str], name: str, *, transposed: bool = False) -> Tensor | None:
-        """The fused parameter `name` of some modules; None if they have none."""
-        parameters: list[Any] = [getattr(self._module(path), name, None) for path in paths]
+    def _claim(self, names: list[str], *, moved: bool) -> list[Any]:
+        """The parameters; none if none of them exists."""
+        places = [name.rpartition(".") for name in names]
+        parameters = [getattr(self._module(path), leaf, None) for path, _, leaf in places]
         if all(parameter is None for parameter in parameters):
-            return None
+            return []
         if any(parameter is None for parameter in parameters):
-            raise Unsupported(f"a {name} on only some of {', '.join(paths)}")
-        for path in paths:
-            self._unclaimed.pop(f"{path}.{name}", None)
-            if transposed or len(paths) > 1:
-                self._fused.add(f"{path}.{name}")
-        return fuse(parameters, transposed=transposed)
+            raise Unsupported(f"only some of {', '.join(names)}")
+        for name in names:
+            self._unclaimed.pop(name, None)
+        if moved or len(names) > 1:
+            self._fused.update(names)
+        return parameters
 
-    def _table(self, path: str | None) -> Tensor | None:
+    def _vector(self, paths: list[str], leaf: str) -> Tensor | None:
+        parameters = self._claim([f"{path}.{leaf}" for path in paths], moved=False)
+        return fuse(parameters) if parameters else None
+
+    def _weight(self, names: list[str]) -> Weight:
+        transposed = is_transposed(self._policy.model, names[0])
+        parameters = self._claim(names, moved=transposed)
+        if not parameters:
+            raise Unsupported(f"a model without the weight {names[0]}")
+        if len({isinstance(p, QuantizedWeight) and p.codes.dtype for p in parameters}) > 1:
+            raise Unsupported(f"weights that are not quantised alike ({', '.join(names)})")
+        return fuse_weights(parameters, transposed=transposed)
+
+    def _table(self, path: str | None) -> Weight | None:
         module = self._module(path)
         if path is None or module is None:
             return None
         if module.max_norm is not None:
             raise Unsupported(f"an embedding with max_norm ({path})")
-        return self._tensor([path], "weight")
+        return self._weight([f"{path}.weight"])
 
     def _linear(self, paths: tuple[str, ...], at: str = "") -> Linear:
         full = [at + path for path in paths]
-        weight = self._tensor(full, "weight", transposed=isinstance(self._module(full[0]), Conv1D))
-        if weight is None:
-            raise Unsupported(f"a linear layer without a weight ({full[0]})")
-        return Linear(weight, self._tensor(full, "bias"))
+        bias = self._vector(full, "bias")  # first, as it names a module that is missing
+        return Linear(self._weight([f"{path}.weight" for path in full]), bias)
 
     def _projection(self, path: str | None) -> Linear | None:
         return None if path is None or self._module(path) is None else self._linear((path,))
@@ -141,5 +192,5 @@ class _Binder:
     def _norm(self, path: str | None, at: str = "") -> Norm | None:
         if path is None or self._module(path, at) is None:
             return None
-        weight, bias = (self._tensor([at + path], name) for name in ("weight", "bias"))
+        weight, bias = (self._vector([at + path], name) for name in ("weight", "bias"))
         return Norm(self._spec.norm, weight, bias, self._spec.norm_eps)

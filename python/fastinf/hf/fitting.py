@@ -1,0 +1,176 @@
+"""What quantising and sharding do to each parameter of a model, real or on the meta device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fastinf.hf.backbone import Backbone
+from fastinf.hf.override import Override
+from fastinf.hf.shard import Shard
+from fastinf.model.parameters import QuantizedWeight
+from fastinf.model.ranks import Ranks
+from fastinf.model.sharding import Cut, Share, cuts_of_parts
+from fastinf.model.spec import Unsupported
+from fastinf.ops._quantized import ENCODINGS, Encoding
+from fastinf.ops._quantizer import quantize
+from fastinf.policies.base import families
+from fastinf.policies.binding import check_modules
+from fastinf.policies.layout import Role, backbones_of, is_transposed, products_of
+
+
+class Fitting:
+    """Planned on a whole model, which stays as it is if that raises.
+
+    Either `apply` it to a real model, or set each parameter to the `fitted` values of its cut and
+    then `finish`. `cuts` and `encodings` go by name, and have every name of a tied parameter.
+    """
+
+    def __init__(self, model: nn.Module, encoding: Encoding | None, ranks: Ranks | None) -> None:
+        if encoding is not None and encoding not in ENCODINGS:
+            raise ValueError(f'quantize is {encoding!r}, expected "int8", "int4" or None')
+        self.model, self.ranks = model, ranks if ranks and ranks.size > 1 else None
+        self.cuts: dict[str, Cut] = {}
+        self.encodings: dict[str, Encoding] = {}
+        self._parameters = partial(model.named_parameters, remove_duplicate=False)
+        if encoding or self.ranks:
+            with _explained("quantise" if encoding else "shard", model):
+                self._plan(encoding)
+
+    def __bool__(self) -> bool:
+        return bool(self.cuts or self.encodings)
+
+    def fitted(self, name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """What the model keeps of `values`, which are already cut."""
+        if name not in self.encodings:
+            return values.to(dtype)
+        transposed = is_transposed(self.model, name)
+        try:
+            matrix = quantize(
+                values.T if transposed else values.flatten(0, -2), self.encodings[name]
+            )
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be quantised: {error}") from None
+        return QuantizedWeight(matrix, values.shape, dtype, transposed)
+
+    def apply(self) -> None:
+        """One parameter at a time, so that memory never holds two models."""
+        places: dict[int, list[str]] = {}
+        for name, parameter in self._parameters():
+            if name in self.cuts or name in self.encodings:
+                places.setdefault(id(parameter), []).append(name)
+                _check_values(name, parameter, quantised=name in self.encodings)
+        for policy, _ in backbones_of(self.model) if self else ():
+            if backbone := Backbone.find(policy.model):
+                backbone.release()
+        with torch.inference_mode(False), torch.no_grad():
+            for names in places.values():
+                values = self.model.get_parameter(names[0]).detach()
+                if cut := self.cuts.get(names[0]):
+                    values = cut.take(values)
+                fitted = nn.Parameter(self.fitted(names[0], values, values.dtype), False)
+                for path, _, leaf in (name.rpartition(".") for name in names):
+                    setattr(self.model.get_submodule(path), leaf, fitted)
+        self.finish()
+
+    def finish(self) -> None:
+        for policy, at in backbones_of(self.model) if self.ranks else ():
+            own = {n.removeprefix(at): cut for n, cut in self.cuts.items() if n.startswith(at)}
+            Backbone.install(policy.model).shard = Shard(self.ranks, own)
+        for module in self.model.modules() if self else ():
+            if isinstance(module, PreTrainedModel):
+                NoPretrainedSave.install(module)
+
+    def _plan(self, encoding: Encoding | None) -> None:
+        model, parameters = self.model, dict(self._parameters())
+        backbones = list(backbones_of(model))
+        if not backbones:
+            raise Unsupported(f"it has no backbone among {', '.join(families())}")
+        shares = {}
+        for policy, _ in backbones:
+            check_modules(policy.model)
+            spec = policy.spec()
+            if self.ranks and shard_of(policy.model):
+                raise Unsupported("it is sharded already")
+            if self.ranks:
+                shares[policy.model] = Share(spec, self.ranks.rank, self.ranks.size)
+        if found := encoding_of(model):
+            if found != encoding or self.ranks:
+                raise Unsupported(f"its weights are {found} already, so load it afresh")
+            return
+
+        encodings: dict[int, Encoding] = {}
+        for policy, role, names in products_of(model):
+            if self.ranks:
+                self._cut(shares[policy.model], role, {n: parameters[n] for n in names})
+            if encoding and parameters[names[0]].dim() > 1:
+                encodings |= {id(parameters[name]): encoding for name in names}
+        if encoding:
+            encodings |= {id(table): "int8" for table in _vocabularies(model)}
+        self.encodings = {n: encodings[id(p)] for n, p in parameters.items() if id(p) in encodings}
+
+    def _cut(self, share: Share, role: Role, parts: dict[str, nn.Parameter]) -> None:
+        name, first = next(iter(parts.items()))
+        leaves = role.endswith("_out")
+        if leaves and first.dim() == 1:
+            return  # a bias that is added once, after the sum
+        dim = max(first.dim() - 2, 0) + (leaves != is_transposed(self.model, name))
+        lengths = [part.shape[dim] for part in parts.values()]
+        if role in ("qkv", "attention_out"):
+            spans = share.attended() if leaves else share.qkv()
+        else:
+            copies = 2 if share.spec.gated and not leaves else 1
+            spans = share.inner(sum(lengths) // copies, copies)
+        self.cuts |= zip(parts, cuts_of_parts(spans, lengths, dim), strict=True)
+
+
+class NoPretrainedSave(Override):
+    """transformers would write one rank's slices, or no values at all, as if they were a model."""
+
+    method = "save_pretrained"
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        raise RuntimeError(
+            "a quantised or tensor-parallel model has no Hugging Face form: use fastinf.save"
+        )
+
+
+def encoding_of(model: nn.Module) -> Encoding | None:
+    """That of the layers' weights."""
+    found = {p.matrix.encoding for p in model.parameters() if isinstance(p, QuantizedWeight)}
+    return min(found, default=None)
+
+
+def shard_of(model: nn.Module) -> Shard | None:
+    """Of the first sharded backbone."""
+    backbones = filter(None, map(Backbone.find, model.modules()))
+    return next((backbone.shard for backbone in backbones if backbone.shard), None)
+
+
+def _vocabularies(model: nn.Module) -> Iterator[Tensor]:
+    for policy, _ in backbones_of(model):
+        if policy.words:
+            yield policy.model.get_submodule(policy.words).weight  # type: ignore[misc]
+    for module in model.modules():
+        head = module.get_output_embeddings() if isinstance(module, PreTrainedModel) else None
+        if type(head) is nn.Linear:
+            yield head.weight
+
+
+def _check_values(name: str, parameter: Tensor, *, quantised: bool) -> None:
+    if parameter.is_meta:
+        raise ValueError(f"{name} is on the meta device: pass checkpoint= to give it values")
+    if quantised and not torch.stack(parameter.detach().aminmax()).isfinite().all():
+        raise ValueError(f"{name} cannot be quantised: it holds a value that is not finite")
+
+
+@contextmanager
+def _explained(action: str, model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as obstacle:
+        name = type(model).__name__
+        raise Unsupported(f"fastinf cannot {action} this {name}. Reason: {obstacle}") from None

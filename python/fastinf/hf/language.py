@@ -1,0 +1,33 @@
+"""A replaced causal language model, as the stack and a head and nothing else."""
+
+from typing import NamedTuple
+
+from torch import nn
+
+from fastinf.hf.backbone import Backbone
+from fastinf.hf.generate import Generate
+from fastinf.hf.head import head_weights
+from fastinf.model.runner import Runner
+from fastinf.model.spec import Unsupported
+from fastinf.model.weights import Linear
+from fastinf.policies.base import runs_as
+
+
+class LanguageModel(NamedTuple):
+    backbone: Backbone
+    runner: Runner
+    head: Linear
+
+
+def language_model(model: nn.Module) -> LanguageModel:
+    """For a pass made now, without gradients. Raises `Unsupported` if the model would do more."""
+    generate = Generate.find(model)
+    if generate is None:
+        raise Unsupported("a model that is not a replaced causal language model")
+    plan = generate.backbone.plan()
+    runner = plan.runner
+    if not runs_as(model, plan.policy.causal_lm) or not runner.spec.causal:
+        raise Unsupported(f"the model class {type(model).__name__}")
+    generate.check_model()
+    head = head_weights(generate.module.get_output_embeddings(), runner.dtype, runner.device)
+    return LanguageModel(generate.backbone, runner, head)

@@ -1,0 +1,75 @@
+"""The processes that share one model, and all that they say to each other."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Ranks:
+    """Every method is collective: all ranks call it, in the same order."""
+
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        if not dist.is_available() or not isinstance(group, dist.ProcessGroup):
+            raise TypeError(
+                f"tp_group is {group!r}, expected a process group that this process is in: launch "
+                "with `torchrun --nproc-per-node N`, call torch.distributed.init_process_group(), "
+                "and then pass torch.distributed.group.WORLD"
+            )
+        self.group, self.rank, self.size = group, group.rank(), group.size()
+
+    def __deepcopy__(self, memo: Any) -> "Ranks":
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a tensor-parallel model cannot be pickled: use fastinf.save")
+
+    def sum(self, parts: Tensor) -> None:
+        with self._watched():
+            dist.all_reduce(parts, group=self.group)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Gives every rank the first one's values."""
+        with self._watched():
+            dist.broadcast(tensor, group=self.group, group_src=0)
+
+    def maximum(self, values: list[int], device: torch.device) -> list[int]:
+        largest = torch.tensor(values, dtype=torch.int64, device=device)
+        with self._watched():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
+        return largest.tolist()
+
+    def expect_same(self, what: str, content: bytes, device: torch.device) -> None:
+        """Raises on every rank unless all have the same content, where sums would mix it."""
+        checksum = zlib.crc32(content)
+        largest, negated_smallest = self.maximum([checksum, -checksum], device)
+        if largest != -negated_smallest:
+            raise ValueError(
+                f"the {self.size} tensor-parallel ranks have different {what}: every rank must "
+                "make the same calls, with the same arguments"
+            )
+
+    def share_random_state(self, device: torch.device) -> None:
+        """Gives the device's default generator the state that it has on the first rank."""
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        state = generator.get_state().to(device)
+        self.broadcast(state)
+        generator.set_state(state.cpu())
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"rank {self.rank} of {self.size} could not reach the others. One has died, or has "
+                f"not made this call within the process group's timeout: {error}"
+            ) from error
