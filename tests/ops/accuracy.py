@@ -1,6 +1,11 @@
 """When a kernel's answer counts as right."""
 
+from contextlib import nullcontext
+
 import torch
+import torch.nn.functional as F
+
+from fastinf.ops._quantized import GROUP, Quantized
 
 # In units of the dtype's epsilon times the largest value. In float32 the order of a long sum and
 # the last bit of an exponential show, while a 16-bit result has little error but its own rounding.
@@ -38,6 +43,38 @@ def stock_and_exact(function, *args, **kwargs):
         function(*copied(args, wide), **{name: copied(kwargs[name], wide) for name in kwargs})
         for wide in (False, True)
     ]
+
+
+def stock_and_exact_with_weights(rig, function, **operands):
+    """Likewise, on the values of any quantised weights, which the stock result may round.
+
+    It also rounds what it multiplies them with to 8 bits, on the back ends that may do so.
+    """
+
+    def call(dtype):
+        plain = {
+            name: value.values(dtype) if isinstance(value, Quantized) else value
+            for name, value in operands.items()
+        }
+        return function(**{name: copied(plain[name], dtype == torch.float64) for name in plain})
+
+    quantized = any(isinstance(value, Quantized) for value in operands.values())
+    with EightBitActivations() if quantized and rig.rounds_activations else nullcontext():
+        stock = call(rig.dtype)
+    return stock, call(torch.float64)
+
+
+class EightBitActivations(torch.overrides.TorchFunctionMode):
+    """Rounds the input of each `F.linear`, with a scale for each group of columns."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is F.linear and args[0].numel() > 0:
+            x = args[0]
+            groups = F.pad(x.float(), (0, -x.size(1) % GROUP)).unflatten(1, (-1, GROUP))
+            step = groups.abs().amax(-1, keepdim=True) / 127
+            rounded = ((groups / step).nan_to_num(0).round() * step).flatten(1)
+            args = (rounded[:, : x.size(1)].to(x.dtype), *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
 def copied(value, wide):

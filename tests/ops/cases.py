@@ -1,7 +1,12 @@
-"""One checked launch of norm or linear, for any shape and set of options."""
+"""One checked launch of norm, linear or experts, for any shape and set of options."""
 
 from fastinf.ops import reference
-from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact
+from ops.accuracy import (
+    assert_accurate,
+    assert_same_bits,
+    stock_and_exact,
+    stock_and_exact_with_weights,
+)
 
 
 def check_norm(
@@ -58,6 +63,7 @@ def check_linear(
     features,
     depth,
     *,
+    encoding=None,
     norm=None,
     affine=True,
     bias=False,
@@ -72,7 +78,7 @@ def check_linear(
     rows = 2 * features if gated else features
     operands = {
         "x": rig.input("x", tokens, depth, mean=mean, std=std),
-        "weight": rig.input("weight", rows, depth, std=max(depth, 1) ** -0.5),
+        "weight": rig.weight("weight", rows, depth, encoding),
         "bias": rig.input("bias", rows) if bias else None,
         "norm": rig.norm(norm, depth, affine=affine),
         "residual": rig.input("residual", tokens, features) if residual or in_place else None,
@@ -80,6 +86,41 @@ def check_linear(
         "gated": gated,
     }
     out = operands["residual"] if in_place else rig.output("out", tokens, features)
-    expected = stock_and_exact(reference.linear, **operands)
+    expected = stock_and_exact_with_weights(rig, reference.linear, **operands)
     rig.run(lambda ops: ops.linear(out, **operands), out)
+    assert_accurate(out, *expected)
+
+
+def experts_operands(
+    rig,
+    tokens,
+    hidden,
+    inner,
+    experts,
+    top_k,
+    encoding=None,
+    *,
+    shared=False,
+    residual=False,
+    **rest,
+):
+    return {
+        "x": rig.input("x", tokens, hidden, mean=0.5),
+        "logits": rig.input("logits", tokens, experts),
+        "into": rig.weight("into", experts * 2 * inner, hidden, encoding),
+        "down": rig.weight("down", experts * hidden, inner, encoding),
+        "shared": rig.input("shared", tokens, hidden) if shared else None,
+        "shared_gate": rig.input("shared_gate", tokens, 1) if shared else None,
+        "residual": rig.input("residual", tokens, hidden) if residual else None,
+        "top_k": top_k,
+        "renormalize": False,
+        "activation": "silu",
+        **rest,
+    }
+
+
+def check_experts(rig, operands, *, in_place=False):
+    out = operands["residual"] if in_place else rig.output("out", *operands["x"].shape)
+    expected = stock_and_exact_with_weights(rig, reference.experts, **operands)
+    rig.run(lambda ops: ops.experts(out, **operands), out)
     assert_accurate(out, *expected)

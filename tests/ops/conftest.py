@@ -19,6 +19,11 @@ def half(request):
     return request.param
 
 
+@pytest.fixture
+def through_blas(monkeypatch):
+    monkeypatch.setattr(_kernels.Kernels, "_prefers_blas", lambda *_: True)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import torch
 
 from fastinf.ops import Norm
 from fastinf.ops._kernels import Kernels, record
+from fastinf.ops._quantized import GROUP, Quantized
 from ops.accuracy import assert_same_bits
 
 GUARD = 64  # elements, so that an operand stays aligned behind it
@@ -26,6 +27,7 @@ class Rig:
 
     def __init__(self, backend, dtype, layout="dense", only=None, recorded=True):
         self.device, self.dtype = backend.device, dtype
+        self.rounds_activations = backend.name.startswith("cpu-")
         self._layout, self._only, self._recorded = layout, only, recorded
         self._buffers = {}
 
@@ -37,6 +39,34 @@ class Rig:
 
     def place(self, name, values):
         return self._allocate(name, values.shape, self.dtype, guarded=False).copy_(values)
+
+    def weight(self, name, rows, depth, encoding=None):
+        """Its products with unit inputs are near 1. Codes are random, in the padding too."""
+        std, groups = max(depth, 1) ** -0.5, -(-depth // GROUP)
+        if encoding is None:
+            return self.input(name, rows, depth, std=std)
+        if encoding == "int8":
+            codes = torch.randint(-127, 128, (rows, groups * GROUP), dtype=torch.int8)
+            codes[:, depth::2] = -128
+            scales = (0.5 + torch.rand(rows)) * std / 73
+        else:
+            codes = torch.randint(256, (rows, groups * GROUP // 2), dtype=torch.uint8)
+            steps = (0.5 + torch.rand(rows, groups)) * std / 4.6
+            scales = torch.stack([steps, steps * (torch.randn(rows, groups) - 7.5)], -1).bfloat16()
+        return self.place_quantized(name, Quantized(codes, scales, depth))
+
+    def place_quantized(self, name, weight):
+        """As far out of line as the ops allow: codes by 16 bytes, and scales by 4."""
+        offset, gap = (min(elements, 1) for elements in self._layout_of(name))
+        rows, width = weight.codes.shape
+        buffer = weight.codes.new_full((16 * offset + rows * (width + 16 * gap),), 0x55)
+        buffer = self._buffers[name] = buffer.to(self.device)
+        codes = buffer[16 * offset :].view(rows, width + 16 * gap)[:, :width]
+        skipped = 4 * offset // weight.scales.element_size()
+        buffer = weight.scales.new_full((skipped + weight.scales.numel(),), torch.nan)
+        buffer = self._buffers[f"{name}.scales"] = buffer.to(self.device)
+        scales = buffer[skipped:].view_as(weight.scales)
+        return Quantized(codes.copy_(weight.codes), scales.copy_(weight.scales), weight.depth)
 
     def norm(self, kind, width, name="norm", affine=True):
         if kind is None:
@@ -68,10 +98,12 @@ class Rig:
         first = torch.ones(1, 8, device=self.device)
         record(self.device, lambda ops: (ops.norm(first, first, Norm("rms")), launch(ops)))()
 
+    def _layout_of(self, name):
+        return LAYOUTS[self._layout if self._only in (None, name) else "dense"]
+
     def _allocate(self, name, shape, dtype, guarded):
-        layout = self._layout if self._only in (None, name) else "dense"
-        offset, gap = LAYOUTS[layout]
-        guard = GUARD if guarded or layout != "dense" else 0
+        offset, gap = self._layout_of(name)
+        guard = GUARD if guarded or offset or gap else 0
         padded = (*shape[:-1], shape[-1] + gap)
         size, start = math.prod(padded), guard + offset
         buffer = torch.full((start + size + guard,), torch.nan, dtype=dtype, device=self.device)

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from fastinf.ops import reference
-from fastinf.ops._kernels import Kernels
 from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact
 from ops.cases import check_linear
 from ops.rig import ACTIVATIONS, LAYOUTS, NORM_KINDS, VIEWS, Rig
@@ -32,11 +31,6 @@ SHAPES = [
 ]
 
 kernels = pytest.mark.parametrize("shape", KERNELS.values(), ids=KERNELS)
-
-
-@pytest.fixture
-def through_blas(monkeypatch):
-    monkeypatch.setattr(Kernels, "_prefers_blas", lambda *_: True)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: "x".join(map(str, shape)))

@@ -120,6 +120,36 @@ def attention(
     return torch.cat(results)
 
 
+def experts(
+    x: Tensor,
+    logits: Tensor,
+    into: Tensor,
+    down: Tensor,
+    *,
+    top_k: int,
+    renormalize: bool,
+    activation: Activation | None,
+    shared: Tensor | None = None,
+    shared_gate: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    count, scores = logits.size(1), _widen(logits)
+    chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    if renormalize:
+        shares = scores.gather(1, chosen).softmax(1)
+    else:
+        shares = scores.softmax(1).gather(1, chosen)
+    gate_ups, downs = into.chunk(count), down.chunk(count)
+    total = torch.zeros_like(_widen(x))
+    for expert in chosen.unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        inner = linear(x[tokens], gate_ups[expert], activation=activation, gated=True)
+        total[tokens] += shares[tokens, places, None] * linear(inner, downs[expert])
+    if shared is not None and shared_gate is not None:
+        total = total + _widen(shared_gate).sigmoid() * shared
+    return _add(total, residual).to(x.dtype)
+
+
 def _widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
