@@ -4,7 +4,7 @@ import os
 import warnings
 from collections import Counter
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import nn
@@ -17,9 +17,15 @@ from fastinf.checkpoints.sources import Source, open_checkpoint
 from fastinf.hf import surgery
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.explanation import Explanation
+from fastinf.hf.fitting import Fitting, encoding_of, shard_of
 from fastinf.hf.generate import Generate
+from fastinf.model.ranks import Ranks
 from fastinf.model.spec import Unsupported
+from fastinf.ops._quantized import Encoding
 from fastinf.policies.base import families, policy_for
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -28,25 +34,34 @@ def replace(
     model: Model,
     *,
     dtype: torch.dtype | None = None,
+    quantize: Encoding | None = None,
     checkpoint: Source | None = None,
+    tp_group: "ProcessGroup | None" = None,
     strict: bool = False,
 ) -> Model:
     """Makes every supported backbone in `model` run on the fused kernels, in place.
 
-    `dtype` converts the weights first. `checkpoint` is anything that `load` takes, and gives every
-    weight of a real or a meta-device model. A model or a call that the kernels cannot honour runs
-    on the stock forward, with one warning for each reason; with `strict` it raises a RuntimeError.
+    `dtype` converts the weights first, and `quantize` then keeps them as "int8" or "int4" codes.
+    `checkpoint` is anything that `load` takes, and gives every weight of a real or a meta-device
+    model. With `tp_group`, every process of that group makes this call and keeps one slice.
+
+    A model or a call that the kernels cannot honour runs on the stock forward, with one warning for
+    each reason; with `strict`, or with `tp_group`, it raises a RuntimeError.
     """
     check_is_module(model)
+    fitting = Fitting(model, quantize, None if tp_group is None else Ranks(tp_group))
     filling = None if checkpoint is None else prepare(open_checkpoint(checkpoint), model)
     if dtype is not None:
         surgery.convert(model, dtype)
     if filling:
         filling.apply()
+    fitting.apply()
     surgery.install(model, strict=strict)
+    surgery.check_ranks(model)
     for name, reason in explain(model).declined.items():
         if strict:
-            restore(model)
+            if not (encoding_of(model) or shard_of(model)):
+                restore(model)
             raise Unsupported(f"fastinf cannot replace {name}. Reason: {reason}")
         warnings.warn(f"fastinf: {name} keeps its stock forward. Reason: {reason}", stacklevel=2)
     return model
@@ -58,6 +73,8 @@ def load(
     config: Config | None = None,
     device: torch.device | str | int | None = None,
     dtype: torch.dtype | None = None,
+    quantize: Encoding | None = None,
+    tp_group: "ProcessGroup | None" = None,
     strict: bool = False,
 ) -> PreTrainedModel:
     """A replaced model from a hub name, a path or a dict, in any format of docs/checkpoints.md.
@@ -70,7 +87,7 @@ def load(
     model = build(checkpoint, config, place, dtype)
     surgery.install(model, strict=strict)
     surgery.present(model, checkpoint.receipts)
-    return replace(model, strict=strict)
+    return replace(model, quantize=quantize, tp_group=tp_group, strict=strict)
 
 
 def save(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
