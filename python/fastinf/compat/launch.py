@@ -1,0 +1,51 @@
+"""Joins the processes that torchrun has started."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = timedelta(minutes=10)  # for all ranks to start, and then for each exchange
+
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def join_group(size: int, *, gpu: bool) -> "dist.ProcessGroup":
+    """All `size` processes, over NCCL or else gloo. A group that is already set up is kept.
+
+    With `gpu`, that of LOCAL_RANK becomes the current device.
+    """
+    if not dist.is_available():
+        raise RuntimeError("tensor parallelism needs a PyTorch built with torch.distributed")
+    joined = dist.is_initialized()
+    found = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE") or 1)
+    if found != size:
+        raise ValueError(
+            f"tensor parallelism over {size} ranks needs {size} processes, found {found}: "
+            + _how_to_launch(size)
+        )
+    if not joined and (unset := [name for name in _VARIABLES if not os.environ.get(name)]):
+        raise ValueError(f"the environment lacks {', '.join(unset)}: {_how_to_launch(size)}")
+    if gpu:
+        torch.cuda.set_device(local_gpu())
+    if not joined:
+        dist.init_process_group("nccl" if gpu else "gloo", timeout=TIMEOUT)
+    return dist.distributed_c10d._get_default_group()
+
+
+def local_gpu() -> torch.device:
+    """That of LOCAL_RANK, or else the current one."""
+    index, count = int(os.environ.get("LOCAL_RANK") or -1), torch.cuda.device_count()
+    if index >= count:
+        raise ValueError(
+            f"LOCAL_RANK is {index}, but torch sees {count} GPUs: start one process for each GPU"
+        )
+    return torch.device("cuda", index if index >= 0 else torch.cuda.current_device())
+
+
+def _how_to_launch(size: int) -> str:
+    return (
+        f"launch with `torchrun --standalone --nproc-per-node {size} ...`, or across machines with "
+        f"--nnodes and --nproc-per-node whose product is {size}"
+    )
