@@ -77,9 +77,11 @@ class Fitting:
         self.finish()
 
     def finish(self) -> None:
-        for policy, at in backbones_of(self.model) if self.ranks else ():
-            own = {n.removeprefix(at): cut for n, cut in self.cuts.items() if n.startswith(at)}
-            Backbone.install(policy.model).shard = Shard(self.ranks, own)
+        if self.ranks:
+            for policy, at in backbones_of(self.model):
+                own = {n.removeprefix(at): cut for n, cut in self.cuts.items() if n.startswith(at)}
+                Backbone.install(policy.model).shard = Shard(self.ranks, own)
+                policy.model.requires_grad_(False)  # only the stock forward gives gradients
         for module in self.model.modules() if self else ():
             if isinstance(module, PreTrainedModel):
                 NoPretrainedSave.install(module)
@@ -153,7 +155,7 @@ def shard_of(model: nn.Module) -> Shard | None:
 def _vocabularies(model: nn.Module) -> Iterator[Tensor]:
     for policy, _ in backbones_of(model):
         if policy.words:
-            yield policy.model.get_submodule(policy.words).weight  # type: ignore[misc]
+            yield policy.model.get_submodule(policy.words).weight
     for module in model.modules():
         head = module.get_output_embeddings() if isinstance(module, PreTrainedModel) else None
         if type(head) is nn.Linear:

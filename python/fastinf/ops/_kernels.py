@@ -60,7 +60,8 @@ class Kernels:
             self._queue.linear(out, x, _native(weight), norm, bias, activation, gated, residual)
             return
         if isinstance(weight, Quantized):
-            weight, codes = x.new_empty(weight.shape), weight
+            codes = weight
+            weight = x.new_empty(codes.shape)
             self.dequantize(weight, codes)
         if norm is not None:
             x, raw = x.new_empty(x.shape), x
