@@ -9,10 +9,14 @@ function(add_cpu_kernels isa)
     kernels/attention.cpp
     kernels/attention_decode.cpp
     kernels/attention_prefill.cpp
+    kernels/dequantize.cpp
     kernels/epilogue.cpp
-    kernels/gemm.cpp
-    kernels/gemv.cpp
+    kernels/experts.cpp
+    kernels/int4.cpp
+    kernels/int8.cpp
+    kernels/linear.cpp
     kernels/norm.cpp
+    kernels/plain.cpp
     kernels/table.cpp
     kernels/tokens.cpp)
   target_compile_definitions(fastinf_cpu_${isa} PRIVATE FASTINF_ISA=${isa})

@@ -42,8 +42,8 @@ struct Runner {
   void operator()(const RotaryTableArgs& args) const { kernels.rotary_table(args); }
   void operator()(const EmbedArgs& args) const { kernels.embed(args); }
   void operator()(const AdvanceArgs& args) const { kernels.advance(args); }
-  void operator()(const DequantizeArgs&) const { throw std::logic_error("dequantize"); }
-  void operator()(const ExpertsArgs&) const { throw std::logic_error("experts"); }
+  void operator()(const DequantizeArgs& args) const { kernels.dequantize(args); }
+  void operator()(const ExpertsArgs& args) const { kernels.experts(args, launch); }
 
   const KernelTable& kernels;
   const Launch& launch;
@@ -60,6 +60,9 @@ class CpuBackend final : public Backend {
     if (const auto* args = std::get_if<LinearArgs>(&op)) return isa_.kernels.linear_scratch(*args);
     if (const auto* args = std::get_if<AttentionArgs>(&op)) {
       return isa_.kernels.attention_scratch(*args);
+    }
+    if (const auto* args = std::get_if<ExpertsArgs>(&op)) {
+      return isa_.kernels.experts_scratch(*args);
     }
     return {};
   }

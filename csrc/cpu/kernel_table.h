@@ -11,11 +11,14 @@ struct KernelTable {
   void (*rotary_table)(const RotaryTableArgs&);
   void (*embed)(const EmbedArgs&);
   void (*advance)(const AdvanceArgs&);
+  void (*dequantize)(const DequantizeArgs&);
 
   void (*linear)(const LinearArgs&, const Launch&);
   ScratchSize (*linear_scratch)(const LinearArgs&);
   void (*attention)(const AttentionArgs&, const Launch&);
   ScratchSize (*attention_scratch)(const AttentionArgs&);
+  void (*experts)(const ExpertsArgs&, const Launch&);
+  ScratchSize (*experts_scratch)(const ExpertsArgs&);
 };
 
 namespace baseline {

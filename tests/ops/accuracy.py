@@ -48,7 +48,7 @@ def stock_and_exact(function, *args, **kwargs):
 def stock_and_exact_with_weights(rig, function, **operands):
     """Likewise, on the values of any quantised weights, which the stock result may round.
 
-    It also rounds what it multiplies them with to 8 bits, on the back ends that may do so.
+    On the CPU it also rounds what it multiplies them with: to 8 bits for int4, and to 16 for int8.
     """
 
     def call(dtype):
@@ -58,23 +58,35 @@ def stock_and_exact_with_weights(rig, function, **operands):
         }
         return function(**{name: copied(plain[name], dtype == torch.float64) for name in plain})
 
-    quantized = any(isinstance(value, Quantized) for value in operands.values())
-    with EightBitActivations() if quantized and rig.rounds_activations else nullcontext():
+    encodings = {value.encoding for value in operands.values() if isinstance(value, Quantized)}
+    rounding = RoundedActivations(_to_8_bits if "int4" in encodings else _to_16_bits)
+    with rounding if encodings and rig.rounds_activations else nullcontext():
         stock = call(rig.dtype)
     return stock, call(torch.float64)
 
 
-class EightBitActivations(torch.overrides.TorchFunctionMode):
-    """Rounds the input of each `F.linear`, with a scale for each group of columns."""
+class RoundedActivations(torch.overrides.TorchFunctionMode):
+    """Rounds the input of each `F.linear`."""
+
+    def __init__(self, rounded):
+        super().__init__()
+        self._rounded = rounded
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is F.linear and args[0].numel() > 0:
-            x = args[0]
-            groups = F.pad(x.float(), (0, -x.size(1) % GROUP)).unflatten(1, (-1, GROUP))
-            step = groups.abs().amax(-1, keepdim=True) / 127
-            rounded = ((groups / step).nan_to_num(0).round() * step).flatten(1)
-            args = (rounded[:, : x.size(1)].to(x.dtype), *args[1:])
+            args = (self._rounded(args[0].float()).to(args[0].dtype), *args[1:])
         return function(*args, **(kwargs or {}))
+
+
+def _to_8_bits(x):
+    groups = F.pad(x, (0, -x.size(1) % GROUP)).unflatten(1, (-1, GROUP))
+    step = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / step).nan_to_num(0).round() * step).flatten(1)[:, : x.size(1)]
+
+
+def _to_16_bits(x):
+    step = 2.0 ** (x.abs().amax(1, keepdim=True).frexp().exponent - 15)
+    return (x / step).round() * step
 
 
 def copied(value, wide):

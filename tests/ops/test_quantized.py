@@ -137,7 +137,8 @@ def test_zeros_stay_zero_and_what_is_not_finite_spoils_its_own_token(backend, en
 
 
 def test_no_depth_leaves_the_epilogue(backend, encoding):
-    check_linear(Rig(backend, torch.float16), 3, 9, 0, encoding=encoding, norm="rms", **FUSED)
+    rig = Rig(backend, torch.float16, "strided")
+    check_linear(rig, 3, 9, 0, encoding=encoding, norm="rms", **FUSED)
 
 
 def test_blas_route(backend, dtype, encoding, through_blas):

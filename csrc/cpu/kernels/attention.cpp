@@ -253,7 +253,7 @@ class Attention {
 }  // namespace
 
 ScratchSize attention_scratch(const AttentionArgs& args) {
-  const Plan plan(args, with_dtype(args.dtype, []<typename T>() { return sizeof(T); }));
+  const Plan plan(args, element_bytes(args.dtype));
   return {plan.partial_bytes + plan.key_bytes, plan.splits > 1 ? plan.blocks : 0};
 }
 

@@ -58,15 +58,21 @@ FASTINF_INLINE Vec normalise(const Norm& norm, Statistics statistics, Vec x, int
   return round<T>(x);
 }
 
-// Writes norm(row) as fp32, padded with zeros to whole vectors.
+// Writes `count` columns of norm(row) as fp32, padded with zeros to whole vectors.
 template <typename T>
-void normalise_row(float* to, const T* row, const Norm norm, int64_t width) {
-  if (norm.kind == NormKind::kNone) return widen_row(to, row, width);
-  const Statistics statistics = measure_row(norm, width, row);
-  for_lanes(width, [&](int64_t i, int lanes) {
-    const Vec x = normalise<T>(norm, statistics, load(row + i, lanes), i, lanes);
-    store(to + i, kLaneIndex < lanes ? x : Vec{});
+void normalise_columns(float* to, const T* row, const Norm norm, Statistics statistics,
+                       int64_t first, int64_t count) {
+  if (norm.kind == NormKind::kNone) return widen_row(to, row + first, count);
+  for_lanes(count, [&](int64_t i, int lanes) {
+    const Vec x = normalise<T>(norm, statistics, load(row + first + i, lanes), first + i, lanes);
+    store(to + i, lanes == kLanes ? x : kLaneIndex < lanes ? x : Vec{});
   });
+}
+
+template <typename T>
+FASTINF_INLINE void normalise_row(float* to, const T* row, const Norm& norm, int64_t width) {
+  if (norm.kind == NormKind::kNone) return widen_row(to, row, width);
+  normalise_columns(to, row, norm, measure_row(norm, width, row), 0, width);
 }
 
 void norm(const NormArgs& args);

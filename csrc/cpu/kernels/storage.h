@@ -11,13 +11,13 @@ namespace fastinf::cpu::FASTINF_ISA {
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 FASTINF_INLINE Bits extend(Shorts x) {
-#if defined(__AVX512F__)
+#if FASTINF_AVX512
   return as<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, as<__m256i>(x)));
-#elif defined(__AVX2__)
+#elif FASTINF_AVX2
   return as<Bits>(_mm256_cvtepu16_epi32(as<__m128i>(x)));
-#elif defined(__aarch64__)
+#elif FASTINF_NEON
   return vmovl_u16(x);
-#elif defined(__SSE2__)
+#elif FASTINF_SSE2
   return as<Bits>(_mm_unpacklo_epi16(_mm_cvtsi64_si128(as<int64_t>(x)), __m128i{}));
 #else
   return __builtin_convertvector(x, Bits);
@@ -51,19 +51,19 @@ struct Format<BFloat16> {
 template <>
 struct Format<Float16> {
   using Packed = Shorts;
-#if defined(__AVX512F__)
+#if FASTINF_AVX512
   FASTINF_INLINE static Vec widen(Shorts x) {
     return _mm512_maskz_cvtph_ps(0xffff, as<__m256i>(x));
   }
   FASTINF_INLINE static Shorts narrow(Vec x) {
     return as<Shorts>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
   }
-#elif defined(__AVX2__)
+#elif FASTINF_AVX2
   FASTINF_INLINE static Vec widen(Shorts x) { return _mm256_cvtph_ps(as<__m128i>(x)); }
   FASTINF_INLINE static Shorts narrow(Vec x) {
     return as<Shorts>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
   }
-#elif defined(__aarch64__)
+#elif FASTINF_NEON
   FASTINF_INLINE static Vec widen(Shorts x) { return vcvt_f32_f16(as<float16x4_t>(x)); }
   FASTINF_INLINE static Shorts narrow(Vec x) { return as<Shorts>(vcvt_f16_f32(x)); }
 #else
@@ -146,10 +146,25 @@ FASTINF_INLINE T* row_of(Matrix matrix, int64_t row) {
   return matrix.data ? static_cast<T*>(matrix.data) + row * matrix.stride : nullptr;
 }
 
-// The address need not be valid.
+// As `size_of`, which lies outside this namespace.
+FASTINF_INLINE int64_t element_bytes(DType dtype) {
+  return with_dtype(dtype, []<typename T>() -> int64_t { return sizeof(T); });
+}
+
+// For these two, the address need not be valid.
+FASTINF_INLINE const char* displaced(const void* base, int64_t bytes) {
+  return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(base) + bytes);
+}
+
 FASTINF_INLINE void prefetch(const void* base, int64_t bytes = 0) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0,
-                     2);
+  __builtin_prefetch(displaced(base, bytes), 0, 2);
+}
+
+// A matrix from one of its rows on.
+inline Matrix from_row(Matrix matrix, DType dtype, int64_t row) {
+  if (!matrix.data) return matrix;
+  return {static_cast<char*>(matrix.data) + row * matrix.stride * element_bytes(dtype),
+          matrix.stride};
 }
 
 template <typename T>

@@ -1,7 +1,7 @@
 // What a step does once for each token: its angles and embedding before, its successor after.
 #include "cpu/kernels/tokens.h"
 
-#include "cpu/kernels/storage.h"
+#include "cpu/kernels/weights.h"
 #include "cpu/threads.h"
 
 namespace fastinf::cpu::FASTINF_ISA {
@@ -12,7 +12,10 @@ void embed_row(const EmbedArgs& args, int64_t token) {
   const auto read = [&](const Lookup& lookup, int64_t i, int lanes) {
     const int64_t id = lookup.ids ? lookup.ids[token] : token;
     if (id < 0 || id >= lookup.rows) return splat(__builtin_nanf(""));
-    return load(row_of<T>(lookup.table, id) + i, lanes);
+    if (lookup.table.encoding == Encoding::kPlain) {
+      return load(row_of<T>(lookup.table, id) + i, lanes);
+    }
+    return round<T>(load_int8(WeightLayout(lookup.table, args.dtype, args.width).at(id), i));
   };
   // An empty table has no address, but its ids are all outside it.
   const auto given = [](const Lookup& lookup) { return lookup.table.data || lookup.ids; };

@@ -8,11 +8,19 @@
 #include <cstdint>
 #include <utility>
 
-#if defined(__AVX2__)
+// The portable build has the lanes and registers of AVX-512 and none of its instructions.
+#if FASTINF_PORTABLE
+#elif defined(__AVX512F__)
+#define FASTINF_AVX512 1
+#include <immintrin.h>
+#elif defined(__AVX2__)
+#define FASTINF_AVX2 1
 #include <immintrin.h>
 #elif defined(__SSE2__)
+#define FASTINF_SSE2 1
 #include <emmintrin.h>
 #elif defined(__aarch64__)
+#define FASTINF_NEON 1
 #include <arm_neon.h>
 #endif
 
@@ -22,11 +30,11 @@
 
 namespace fastinf::cpu::FASTINF_ISA {
 
-#if defined(__AVX512F__)
+#if FASTINF_AVX512 || FASTINF_PORTABLE
 inline constexpr int kLanes = 16, kRegisters = 32;
-#elif defined(__AVX2__)
+#elif FASTINF_AVX2
 inline constexpr int kLanes = 8, kRegisters = 16;
-#elif defined(__aarch64__)
+#elif FASTINF_NEON
 inline constexpr int kLanes = 4, kRegisters = 32;
 #else
 inline constexpr int kLanes = 4, kRegisters = 16;
@@ -75,20 +83,22 @@ FASTINF_INLINE Vec to_float(Ints x) { return __builtin_convertvector(x, Vec); }
 
 // a * b + c
 FASTINF_INLINE Vec fma(Vec a, Vec b, Vec c) {
-#if defined(__AVX512F__)
+#if FASTINF_AVX512
   return _mm512_fmadd_ps(a, b, c);
-#elif defined(__AVX2__)
+#elif FASTINF_AVX2
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__)
+#elif FASTINF_NEON
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
 }
 
-// Keeps the compiler from loading a value again for each use, as the operand of an `fma`.
-FASTINF_INLINE Vec in_register(Vec x) {
-#if defined(__AVX2__)
+// Keeps the compiler from loading a value again for each use, as the operand of an `fma`, and from
+// regrouping a sum of integers so that its terms outnumber the registers.
+template <typename Vector>
+FASTINF_INLINE Vector in_register(Vector x) {
+#if FASTINF_AVX512 || FASTINF_AVX2 || FASTINF_SSE2
   asm("" : "+v"(x));
 #endif
   return x;

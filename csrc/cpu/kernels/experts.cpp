@@ -1,0 +1,136 @@
+// A mixture of experts on the linear kernels.
+//
+// Each token is copied to one slot for each of its experts, with the slots sorted by expert. An
+// expert's slots are then a segment of two products, the second of which overwrites the copies.
+// Last, each token sums its slots.
+#include "cpu/kernels/experts.h"
+
+#include "cpu/kernels/functions.h"
+#include "cpu/kernels/linear.h"
+#include "cpu/threads.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+// A round takes enough tokens to give the average expert this many, which repays reading it.
+constexpr int64_t kTokensPerExpert = 128;
+
+struct Choice {
+  int32_t expert, slot;
+  float share;
+};
+
+// The sizes that follow from the arguments alone. Scratch holds these four parts in order.
+struct Plan {
+  explicit Plan(const ExpertsArgs& args)
+      : tokens(min(args.tokens, max(kSlabTokens, kTokensPerExpert * args.experts / args.top_k))) {
+    const int64_t slots = tokens * args.top_k, element = element_bytes(args.dtype);
+    choice_bytes = round_up<int64_t>(slots * sizeof(Choice), kCacheLine);
+    outer_bytes = round_up(slots * args.hidden * element, kCacheLine);
+    inner_bytes = round_up(slots * args.inner * element, kCacheLine);
+    const Matrix outer{nullptr, args.hidden}, inner{nullptr, args.inner};
+    const Epilogue gate{.activation = args.activation, .gated = true, .residual = {}};
+    into = {args.dtype, tokens, args.inner, args.hidden, inner, outer, args.into, {}, gate};
+    down = {args.dtype, tokens, args.hidden, args.inner, outer, inner, args.down, {}, {}};
+    packed_bytes = max(segments_scratch(into, slots), segments_scratch(down, slots));
+  }
+
+  int64_t tokens;  // of a round
+  LinearArgs into, down;
+  int64_t choice_bytes, outer_bytes, inner_bytes, packed_bytes;
+};
+
+template <typename T>
+void choose(Choice* choices, const ExpertsArgs& args, int64_t token) {
+  alignas(kCacheLine) float logits[kMaxExperts], best[kMaxTopK];
+  widen_row(logits, row_of<T>(args.logits, token), args.experts);
+  const auto beats = [](float later, float earlier) {
+    return !(later <= earlier) && earlier == earlier;
+  };
+  for (int expert = 0; expert < args.experts; ++expert) {
+    int place = min(expert, args.top_k);
+    for (; place > 0 && beats(logits[expert], best[place - 1]); --place) {
+      if (place < args.top_k) best[place] = best[place - 1], choices[place] = choices[place - 1];
+    }
+    if (place < args.top_k) best[place] = logits[expert], choices[place] = {expert, 0, 0};
+  }
+
+  const float* counted = args.renormalize ? best : logits;
+  const int count = args.renormalize ? args.top_k : args.experts;
+  const float total = sum_row(count, [&](int64_t i, int lanes) {
+    return kLaneIndex < lanes ? exp_negative(load(counted + i, lanes) - best[0]) : Vec{};
+  });
+  for (int k = 0; k < args.top_k; ++k) choices[k].share = exp_negative(best[k] - best[0]) / total;
+}
+
+// Gives each choice its slot. Each chosen expert gets a segment, and these are counted.
+int sort_by_expert(Segment* segments, Choice* choices, int64_t count, int experts) {
+  int32_t next[kMaxExperts];
+  __builtin_memset(next, 0, experts * sizeof(int32_t));
+  for (int64_t i = 0; i < count; ++i) ++next[choices[i].expert];
+  int chosen = 0;
+  for (int expert = 0, slot = 0; expert < experts; ++expert) {
+    const int tokens = next[expert];
+    if (tokens > 0) segments[chosen++] = {slot, tokens, expert};
+    next[expert] = slot;
+    slot += tokens;
+  }
+  for (int64_t i = 0; i < count; ++i) choices[i].slot = next[choices[i].expert]++;
+  return chosen;
+}
+
+template <typename T>
+void combine(const ExpertsArgs& args, int64_t token, const Choice* choices, Matrix results) {
+  const T* shared = row_of<T>(args.shared, token);
+  const T* residual = row_of<T>(args.residual, token);
+  const Vec gate = shared ? splat(sigmoid(load(row_of<T>(args.shared_gate, token), 1))[0]) : Vec{};
+  T* out = row_of<T>(args.out, token);
+  for_lanes(args.hidden, [&](int64_t i, int lanes) {
+    Vec sum{};
+    for (int k = 0; k < args.top_k; ++k) {
+      sum = fma(splat(choices[k].share), load(row_of<T>(results, choices[k].slot) + i, lanes), sum);
+    }
+    if (shared) sum = fma(gate, load(shared + i, lanes), sum);
+    if (residual) sum += load(residual + i, lanes);
+    store(out + i, sum, lanes);
+  });
+}
+
+template <typename T>
+void run(const ExpertsArgs& args, char* scratch) {
+  Plan plan(args);
+  Choice* choices = reinterpret_cast<Choice*>(scratch);
+  plan.into.x.data = plan.down.out.data = scratch += plan.choice_bytes;
+  plan.into.out.data = plan.down.x.data = scratch += plan.outer_bytes;
+  scratch += plan.inner_bytes;
+
+  for (int64_t first = 0; first < args.tokens; first += plan.tokens) {
+    const int64_t tokens = min(plan.tokens, args.tokens - first), slots = tokens * args.top_k;
+    parallel_rows(tokens, 16 * args.experts,
+                  [&](int64_t t) { choose<T>(choices + t * args.top_k, args, first + t); });
+    Segment segments[kMaxExperts];
+    const int chosen = sort_by_expert(segments, choices, slots, args.experts);
+    parallel_rows(slots, args.hidden, [&](int64_t i) {
+      __builtin_memcpy(row_of<T>(plan.into.x, choices[i].slot),
+                       row_of<T>(args.x, first + i / args.top_k), args.hidden * sizeof(T));
+    });
+    multiply_segments(plan.into, segments, chosen, scratch, plan.packed_bytes);
+    multiply_segments(plan.down, segments, chosen, scratch, plan.packed_bytes);
+    parallel_rows(tokens, args.top_k * args.hidden, [&](int64_t t) {
+      combine<T>(args, first + t, choices + t * args.top_k, plan.down.out);
+    });
+  }
+}
+
+}  // namespace
+
+ScratchSize experts_scratch(const ExpertsArgs& args) {
+  const Plan plan(args);
+  return {.bytes = plan.choice_bytes + plan.outer_bytes + plan.inner_bytes + plan.packed_bytes};
+}
+
+void experts(const ExpertsArgs& args, const Launch& launch) {
+  with_dtype(args.dtype, [&]<typename T>() { run<T>(args, static_cast<char*>(launch.scratch)); });
+}
+
+}  // namespace fastinf::cpu::FASTINF_ISA

@@ -1,0 +1,181 @@
+// The linear op for a few tokens, whose cost is reading the weights once.
+//
+// Each token is a row of scratch, and dot products have the depth across the lanes. One core reads
+// memory faster in several distant streams than in one. So the features are cut into bands, a task
+// goes down a few rows of each side by side, and a register tile has one row of each.
+//
+// An arithmetic gives `dot<streams, tokens>`, which takes at most `kDotColumns` and `kDotSums`.
+#pragma once
+
+#include "cpu/kernels/linear.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+
+inline constexpr int kMaxStreams = 4;
+inline constexpr int kBandRows = 8;  // of a task, at most
+
+// A task's sums for one token are [bands of both halves, kBandRows], with room to load a vector.
+inline constexpr int kSumsStride = 2 * kMaxStreams * kBandRows;
+
+// One register tile's work: sums[t * kSumsStride + s * kBandRows] += tokens[t] . rows[s].
+// For each cache line that it reads of a row, it prefetches `step` bytes from `ahead` on.
+struct Dots {
+  float* sums;
+  const float* tokens;
+  int64_t token_stride, columns;
+  WeightRow rows[kMaxStreams];
+  int64_t ahead, step;
+};
+
+// totals[t][s] = add(totals[t][s], token(t), weight(s)). The smaller side stays in registers; the
+// other passes by.
+template <typename Total, int kTokens, int kStreams, typename Token, typename Weight, typename Add>
+FASTINF_INLINE void dot_step(Total (&totals)[kTokens][kStreams], const Token& token,
+                             const Weight& weight, const Add& add) {
+  constexpr bool kHoldsWeights = kStreams <= kTokens;
+  constexpr int kHeld = min(kStreams, kTokens), kPassing = max(kStreams, kTokens);
+  decltype(token(0)) held[kHeld];
+  FASTINF_UNROLL
+  for (int h = 0; h < kHeld; ++h) held[h] = in_register(kHoldsWeights ? weight(h) : token(h));
+  FASTINF_UNROLL
+  for (int p = 0; p < kPassing; ++p) {
+    auto passing = kHoldsWeights ? token(p) : weight(p);
+    if constexpr (kHeld > 1) passing = in_register(passing);
+    FASTINF_UNROLL
+    for (int h = 0; h < kHeld; ++h) {
+      Total& total = kHoldsWeights ? totals[p][h] : totals[h][p];
+      total = add(total, held[h], passing);
+    }
+  }
+}
+
+// Adds the lanes of each `total(t, s)` to its place in `sums`.
+template <int kTokens, int kStreams, typename Total>
+FASTINF_INLINE void add_totals(float* sums, const Total& total) {
+  FASTINF_UNROLL
+  for (int first = 0; first < kTokens * kStreams; first += kLanes) {
+    Vec rows[kLanes];
+    FASTINF_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      const int t = (first + i) / kStreams, s = (first + i) % kStreams;
+      rows[i] = t < kTokens ? total(t, s) : Vec{};
+    }
+    const Vec reduced = reduce_rows(rows);
+    FASTINF_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      const int t = (first + i) / kStreams, s = (first + i) % kStreams;
+      if (t < kTokens) sums[t * kSumsStride + s * kBandRows] += reduced[i];
+    }
+  }
+}
+
+template <typename Arithmetic>
+class Gemv {
+ public:
+  static constexpr LinearKernel kernel() { return {1, scratch_bytes, pack, cut, multiply}; }
+
+ private:
+  static constexpr int64_t kSlice = Arithmetic::kDotColumns, kPrefetchBytes = 1024;
+
+  // Rows of scratch start on a cache line, but never all in one set of the cache.
+  static int64_t token_stride(int64_t depth) {
+    const int64_t whole = depth / kSlice * Arithmetic::words(kSlice);
+    return round_up(whole + Arithmetic::words(depth % kSlice), 32) + 16;
+  }
+
+  static int64_t scratch_bytes(const LinearArgs& args) {
+    return args.tokens * token_stride(args.depth) * sizeof(float);
+  }
+
+  static void pack(const LinearArgs& args, void* scratch, int token) {
+    float* words = static_cast<float*>(scratch) + token * token_stride(args.depth);
+    with_dtype(args.dtype, [&]<typename T>() {
+      const T* x = row_of<T>(args.x, token);
+      const Statistics statistics = measure_row(args.norm, args.depth, x);
+      for (int64_t first = 0; first < args.depth; first += kSlice) {
+        pack_columns<Arithmetic, kSlice>(words + first / kSlice * Arithmetic::words(kSlice), x,
+                                         args.norm, statistics, first,
+                                         min(kSlice, args.depth - first));
+      }
+    });
+  }
+
+  // Where registers are few, a stream less widens each weight for more tokens.
+  static constexpr int kFewerStreams = kRegisters == 16 ? Arithmetic::kFewerStreams : kMaxStreams;
+  static int streams_for(const LinearArgs& args) {
+    return args.tokens * kMaxStreams > Arithmetic::kDotSums ? kFewerStreams : kMaxStreams;
+  }
+
+  // The two halves of a gated pair are streams already.
+  static int bands_of(const LinearArgs& args) {
+    const int streams = streams_for(args);
+    return streams % sides_of(args) == 0 ? streams / sides_of(args) : streams;
+  }
+
+  static Cut cut(const LinearArgs& args, int threads) {
+    const int bands = bands_of(args);
+    int rows = kBandRows;
+    while (rows > 1 && args.features < int64_t{2} * threads * bands * rows) rows /= 2;
+    return {1, rows, ceil_div(args.features, bands * rows)};
+  }
+
+  // With more tokens than a tile holds, the passes over a row share out the prefetch of the next.
+  template <int kStreams>
+  static void multiply_rows(float* sums, const LinearArgs& args, const WeightLayout& layout,
+                            const float* x, const int64_t* rows) {
+    constexpr int kTileTokens = Arithmetic::kDotSums / kStreams;
+    const int tokens = args.tokens, passes = ceil_div(tokens, kTileTokens);
+    Dots dots;
+    dots.token_stride = token_stride(args.depth);
+    dots.step = passes > 1 ? ceil_div(kCacheLine, passes) : kCacheLine;
+    int64_t ahead = kPrefetchBytes + (passes > 1 ? layout.row_bytes : 0);
+    for (int first = 0, left = passes; left > 0; --left) {
+      const int count = left > 1 ? (tokens - first) / left : tokens - first;
+      dots.sums = sums + first * kSumsStride;
+      dots.tokens = x + first * dots.token_stride;
+      for (int64_t column = 0; column < args.depth; column += kSlice) {
+        for (int s = 0; s < kStreams; ++s) dots.rows[s] = layout.at(rows[s], column);
+        dots.columns = min(kSlice, args.depth - column);
+        dots.ahead = ahead - column * layout.column_bits / 8;
+        with_count<kTileTokens>(
+            count, [&]<int kTokens>() { Arithmetic::template dot<kStreams, kTokens>(dots); });
+        dots.tokens += Arithmetic::words(kSlice);
+        ahead += dots.columns * layout.column_bits / (8 * kCacheLine) * dots.step;
+      }
+      first += count;
+    }
+  }
+
+  template <int kStreams>
+  static void run(const LinearArgs& args, const float* x, const Cut& cut, int64_t task) {
+    const WeightLayout layout(args.weight, args.dtype, args.depth);
+    const int bands = bands_of(args);
+    const auto first_of = [&](int band) { return (band * cut.runs + task) * cut.features; };
+    alignas(kCacheLine) float sums[kMaxGemvTokens * kSumsStride];
+    __builtin_memset(sums, 0, args.tokens * kSumsStride * sizeof(float));
+    for (int first = 0; first < sides_of(args) * bands; first += kStreams) {
+      for (int row = 0; row < cut.features; ++row) {
+        int64_t rows[kStreams];
+        for (int s = 0; s < kStreams; ++s) {
+          const int side = first + s >= bands, band = first + s - side * bands;
+          rows[s] = side * args.features + min(first_of(band) + row, args.features - 1);
+        }
+        multiply_rows<kStreams>(sums + first * kBandRows + row, args, layout, x, rows);
+      }
+    }
+    for (int band = 0; band < bands && first_of(band) < args.features; ++band) {
+      const int64_t count = min<int64_t>(cut.features, args.features - first_of(band));
+      const float* values = sums + band * kBandRows;
+      finish(args, {0, args.tokens, first_of(band), count, values, values + bands * kBandRows,
+                    kSumsStride});
+    }
+  }
+
+  static void multiply(const LinearArgs& args, const void* scratch, const Cut& cut, int64_t task) {
+    (streams_for(args) == kMaxStreams
+         ? run<kMaxStreams>
+         : run<kFewerStreams>)(args, static_cast<const float*>(scratch), cut, task);
+  }
+};
+
+}  // namespace fastinf::cpu::FASTINF_ISA

@@ -1,0 +1,220 @@
+// Products with int4 weights, as bytes whose sums over a group fit in 16 bits.
+//
+// Each group of a token is rounded to 8 bits with a scale of its own, and then contributes
+//   token scale * (weight scale * sum of codes' products + weight offset * sum of token's codes).
+// A step is one vector of weight codes, four lanes to a group. For each step, tokens and strips
+// have three vectors: the bytes that meet the low nibbles, those that meet the high ones, and
+// factors. These are the scale in even lanes, and in odd ones what goes with the offset.
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/gemv.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+constexpr int kGroupLanes = 4, kStepGroups = kLanes / kGroupLanes, kStepWords = 3 * kLanes;
+constexpr int kLow = 0, kHigh = kLanes, kFactors = 2 * kLanes;
+
+struct Pick {
+  static constexpr int evens(int i) { return 2 * i; }
+  static constexpr int odds(int i) { return 2 * i + 1; }
+  static constexpr int even_twice(int i) { return i & ~1; }
+  static constexpr int odd_twice(int i) { return i | 1; }
+};
+
+// Deals consecutive values out, so that vector c has every eighth from the c-th on.
+FASTINF_INLINE void deal(Vec (&values)[8]) {
+  FASTINF_UNROLL
+  for (int round = 0; round < 3; ++round) {
+    Vec dealt[8];
+    FASTINF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      dealt[i] = shuffle<Pick::evens>(values[2 * i], values[2 * i + 1], LaneSequence{});
+      dealt[4 + i] = shuffle<Pick::odds>(values[2 * i], values[2 * i + 1], LaneSequence{});
+    }
+    FASTINF_UNROLL
+    for (int i = 0; i < 8; ++i) values[i] = dealt[i];
+  }
+}
+
+// One step of a weight row.
+struct Step {
+  FASTINF_INLINE Step(const char* codes, const char* scales) {
+    const Bits both = in_register(load_as<Bits>(codes)), groups = load_spread(scales);
+    low = as<Ints>(both & 0x0f0f0f0f), high = as<Ints>(both >> 4 & 0x0f0f0f0f);
+    scale = as<Vec>(groups << 16), offset = as<Vec>(groups & 0xffff0000);
+  }
+
+  Ints low, high;
+  Vec scale, offset;
+};
+
+// The groups that are left after a row's whole steps, padded with zeros.
+struct LastStep {
+  FASTINF_INLINE void read(WeightRow row, int first, int groups) {
+    constexpr int kBytes = kGroupColumns / 2;
+    for (int g = 0; g < groups - first; ++g) {
+      __builtin_memcpy(codes + g * kBytes, row.data + (first + g) * kBytes, kBytes);
+      __builtin_memcpy(scales + g * 4, row.scales + (first + g) * 4, 4);
+    }
+  }
+
+  char codes[4 * kLanes] = {}, scales[kLanes] = {};
+};
+
+struct Int4 {
+  static constexpr bool kEncodes = true;
+  static constexpr int kStep = kStepGroups * kGroupColumns;
+  static constexpr int kStripColumns = kStripWords / kStepWords * kStep, kDotColumns = 4096;
+  static constexpr int kDotSums = kRegisters / 2, kFewerStreams = 2;
+
+  static constexpr int64_t words(int64_t columns) {
+    return round_up(ceil_div(columns, kStep) * kStepWords, 16);
+  }
+
+  static void encode(float* words, const float* values, int columns) {
+    const float* end = words + Int4::words(columns);
+    for (int i = 0; i < columns; i += kStep, words += kStepWords) {
+      Vec x[8];
+      Ints bits{};
+      FASTINF_UNROLL
+      for (int c = 0; c < 8; ++c) x[c] = load(values + i + c * kLanes);
+      deal(x);
+      FASTINF_UNROLL
+      for (int c = 0; c < 8; ++c) bits = max(bits, magnitude_bits(x[c]));
+      bits = max(bits, as<Ints>(Butterfly<1>::flip(as<Vec>(bits))));
+      bits = max(bits, as<Ints>(Butterfly<2>::flip(as<Vec>(bits))));
+      const Vec scale = max(splat(__FLT_MIN__), as<Vec>(bits) / 127), inverse = 1 / scale;
+
+      Bits bytes[2] = {};
+      Ints codes_sum{};
+      const auto place = [&]<int... C>(std::integer_sequence<int, C...>) {
+        constexpr int kShifts[] = {int4_shift(C)...};
+        FASTINF_UNROLL
+        for (int c = 0; c < 8; ++c) {
+          const Ints codes = round_to_ints(x[c] * inverse);
+          bytes[kShifts[c] / 4 % 2] |= as<Bits>(codes & 255) << kShifts[c] / 8 * 8;
+          codes_sum += codes & 0xffff;
+        }
+      };
+      place(std::make_integer_sequence<int, 8>{});
+      Vec sum = to_float(as<Ints>(as<Bits>(codes_sum) << 16) >> 16);
+      sum += Butterfly<1>::flip(sum);
+      sum += Butterfly<2>::flip(sum);
+      store_as(words + kLow, bytes[0]);
+      store_as(words + kHigh, bytes[1]);
+      // Each of a group's lanes takes its share of the sum.
+      store(words + kFactors, kLaneIndex & 1 ? sum * scale / kGroupLanes : scale);
+    }
+    for (; words < end; words += kLanes) store(words, Vec{});
+  }
+
+  template <int kStreams, int kTokens>
+  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+    constexpr int kLineSteps = kCacheLine / sizeof(Vec);
+    const int groups = ceil_div(dots.columns, kGroupColumns);
+    const int64_t steps = groups / kStepGroups;
+
+    Vec totals[kTokens][kStreams] = {};
+    const auto add = [&](int64_t k, int s, const Step& step) {
+      FASTINF_UNROLL
+      for (int t = 0; t < kTokens; ++t) {
+        const float* x = dots.tokens + t * dots.token_stride + k * kStepWords;
+        const Vec factors = load(x + kFactors);
+        const Vec scale = shuffle<Pick::even_twice>(factors, factors, LaneSequence{});
+        const Vec sum = shuffle<Pick::odd_twice>(factors, factors, LaneSequence{});
+        const Pairs products = dot_bytes(step.low, load_as<Ints>(x + kLow)) +
+                               dot_bytes(step.high, load_as<Ints>(x + kHigh));
+        const Vec total = fma(step.offset, sum, totals[t][s]);
+        totals[t][s] = fma(to_float(add_halves(products)), step.scale * scale, total);
+      }
+    };
+    int64_t ahead = dots.ahead;
+    for (int64_t k = 0; k < steps; ++k) {
+      if (k % kLineSteps == 0) {
+        FASTINF_UNROLL
+        for (int s = 0; s < kStreams; ++s) {
+          prefetch(dots.rows[s].data, ahead);
+          prefetch(dots.rows[s].scales, ahead >> 2);
+        }
+        ahead += dots.step;
+      }
+      FASTINF_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        add(k, s, Step(dots.rows[s].data + k * sizeof(Vec), dots.rows[s].scales + k * kLanes));
+      }
+    }
+    if (groups % kStepGroups != 0) {
+      FASTINF_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        LastStep last;
+        last.read(dots.rows[s], steps * kStepGroups, groups);
+        add(steps, s, Step(last.codes, last.scales));
+      }
+    }
+    add_totals<kTokens, kStreams>(dots.sums, [&](int t, int s) { return totals[t][s]; });
+  }
+
+  static void widen(float* words, WeightRow row, int columns) {
+    const auto write = [&](const Step& step) {
+      store_as(words + kLow, step.low);
+      store_as(words + kHigh, step.high);
+      store(words + kFactors, kLaneIndex & 1 ? step.offset * kGroupLanes : step.scale);
+      words += kStepWords;
+    };
+    const int groups = ceil_div(columns, kGroupColumns), steps = groups / kStepGroups;
+    for (int k = 0; k < steps; ++k) write(Step(row.data + k * sizeof(Vec), row.scales + k * kLanes));
+    if (groups % kStepGroups == 0) return;
+    LastStep last;
+    last.read(row, steps * kStepGroups, groups);
+    write(Step(last.codes, last.scales));
+  }
+
+  // The registers hold one group's integer sums, so the fp32 totals stay in memory.
+  template <int kHalves>
+  [[gnu::flatten, gnu::noinline]] static void multiply(const PanelTile& tile) {
+    PanelRow* totals = tile.totals;
+    if (tile.first_slice) add_to_totals<kHalves>(tile, [](int, int) { return Vec{}; });
+    const unsigned groups = ceil_div(tile.columns, kGroupColumns);
+    for (unsigned g = 0; g < groups; ++g) {
+      if (g % 2 == 0) tile.ahead.prefetch_at(g * kGroupColumns / 2);
+      const int first = g / kStepGroups * kStepWords + g % kStepGroups * kGroupLanes;
+      const float* strip = tile.strip + first;
+      const PanelRow* panel = tile.panel + first;
+      Pairs sums[kPanelRows][kHalves];
+      FASTINF_UNROLL
+      for (int i = 0; i < 2 * kGroupLanes; ++i) {
+        const int k = i < kGroupLanes ? kLow + i : kHigh + i - kGroupLanes;
+        Ints halves[kHalves];
+        FASTINF_UNROLL
+        for (int h = 0; h < kHalves; ++h) halves[h] = in_register(as<Ints>(panel[k][h]));
+        FASTINF_UNROLL
+        for (int r = 0; r < kPanelRows; ++r) {
+          const Ints nibbles = splat_word(strip + r * kStripStride + k);
+          FASTINF_UNROLL
+          for (int h = 0; h < kHalves; ++h) {
+            const Pairs products = dot_bytes(nibbles, halves[h]);
+            sums[r][h] = in_register(i == 0 ? products : sums[r][h] + products);
+          }
+        }
+      }
+      FASTINF_UNROLL
+      for (int r = 0; r < kPanelRows; ++r) {
+        const float* factors = strip + r * kStripStride + kFactors;
+        const Vec scale = splat(factors[0]), offset = splat(factors[1]);
+        FASTINF_UNROLL
+        for (int h = 0; h < kHalves; ++h) {
+          const Vec total = fma(offset, panel[kFactors + 1][h], totals[r][h]);
+          totals[r][h] = fma(to_float(add_halves(sums[r][h])) * scale, panel[kFactors][h], total);
+        }
+      }
+    }
+  }
+};
+
+constexpr LinearKernels kInt4Kernels{kLanes / 2, Gemv<Int4>::kernel(), Gemm<Int4>::kernel()};
+
+}  // namespace
+
+const LinearKernels& int4_kernels() { return kInt4Kernels; }
+
+}  // namespace fastinf::cpu::FASTINF_ISA

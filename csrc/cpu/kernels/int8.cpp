@@ -1,0 +1,113 @@
+// Products with int8 weights, as 16-bit integers that are summed in 32 bits.
+//
+// Without VNNI, x86 multiplies pairs of int16 as fast as it does signed bytes, and twice as fast as
+// fp32. So a slice of a token is rounded to 16 bits, with one power of two as its scale. That adds
+// little to the weights' own error, whatever outliers the token has. Its words are the pairs of
+// codes, then the scale, and so are those of a strip.
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/gemv.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+// So many products of at most 2^7 * (2^15 - 1) fit in a lane.
+constexpr int kLaneProducts = 512;
+
+struct Int8 {
+  static constexpr bool kEncodes = true;
+  static constexpr int kStep = kGroupColumns;
+  static constexpr int kStripColumns = kLaneProducts, kDotColumns = kLaneProducts * kLanes;
+  static constexpr int kDotSums = kRegisters == 16 ? 8 : 24, kFewerStreams = 2;
+
+  static constexpr int64_t pairs_of(int64_t columns) { return round_up(columns, kStep) / 2; }
+  static constexpr int64_t words(int64_t columns) { return pairs_of(columns) + 16; }
+
+  static void encode(float* words, const float* values, int columns) {
+    const int pairs = pairs_of(columns);
+    Ints largest{};
+    for (int i = 0; i < 2 * pairs; i += kLanes) {
+      largest = max(largest, magnitude_bits(load(values + i)));
+    }
+    // The largest magnitude comes to between 2^14 and 2^15.
+    const int exponent = max(static_cast<int>(reduce_max(to_float(largest >> 23))), 15);
+    const float inverse = as<float>((2 * 127 + 14 - exponent) << 23);
+    const float scale = exponent == 255 ? __builtin_nanf("") : as<float>((exponent - 14) << 23);
+    for (int i = 0; i < pairs; i += kLanes / 2) {
+      const Ints codes = round_to_ints(min(load(values + 2 * i) * inverse, splat(32767)));
+      store_as(words + i, __builtin_convertvector(codes, Shorts));
+    }
+    for (int i = 0; i < 16; i += kLanes) store(words + pairs + i, splat(scale));
+  }
+
+  template <int kStreams, int kTokens>
+  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+    constexpr int kLine = kCacheLine / 2;
+    const int64_t pairs = pairs_of(dots.columns);
+    const auto token = [&](int t) { return dots.tokens + t * dots.token_stride; };
+
+    Ints totals[kTokens][kStreams] = {};
+    const auto add_vector = [&](int64_t k) {
+      dot_step(
+          totals, [&](int t) { return load_as<Pairs>(token(t) + k); },
+          [&](int s) { return load_pairs(dots.rows[s].data + 2 * k); },
+          [](Ints total, Pairs a, Pairs b) { return add_dot(total, a, b); });
+    };
+    int64_t k = 0;
+    for (int64_t ahead = dots.ahead; k + kLine <= pairs; k += kLine, ahead += dots.step) {
+      FASTINF_UNROLL
+      for (int s = 0; s < kStreams; ++s) prefetch(dots.rows[s].data, ahead);
+      FASTINF_UNROLL
+      for (int v = 0; v < kLine / kLanes; ++v) add_vector(k + v * kLanes);
+    }
+    for (; k < pairs; k += kLanes) add_vector(k);
+
+    add_totals<kTokens, kStreams>(dots.sums, [&](int t, int s) {
+      return to_float(totals[t][s]) * (token(t)[pairs] * load_as<float>(dots.rows[s].scales));
+    });
+  }
+
+  static void widen(float* words, WeightRow row, int columns) {
+    const int pairs = pairs_of(columns);
+    for (int i = 0; i < pairs; i += kStep / 2) {
+      FASTINF_UNROLL
+      for (int v = 0; v < kStep / 2; v += kLanes) {
+        store_as(words + i + v, load_pairs(row.data + 2 * (i + v)));
+      }
+    }
+    words[pairs] = load_as<float>(row.scales);
+  }
+
+  template <int kHalves>
+  [[gnu::flatten, gnu::noinline]] static void multiply(const PanelTile& tile) {
+    const int pairs = pairs_of(tile.columns);
+    const float* strip = tile.strip;
+    const PanelRow* panel = tile.panel;
+    Ints sums[kPanelRows][kHalves] = {};
+    for (int k = 0; k < pairs; k += kStep / 2) {
+      tile.ahead.prefetch_at(2 * k);
+#pragma GCC unroll 4
+      for (int i = 0; i < kStep / 2; ++i, ++strip, ++panel) {
+        const Pairs halves[] = {as<Pairs>((*panel)[0]), as<Pairs>((*panel)[1])};
+        FASTINF_UNROLL
+        for (int r = 0; r < kPanelRows; ++r) {
+          FASTINF_UNROLL
+          for (int h = 0; h < kHalves; ++h) {
+            sums[r][h] = add_dot(sums[r][h], strip + r * kStripStride, halves[h]);
+          }
+        }
+      }
+    }
+    add_to_totals<kHalves>(tile, [&](int r, int h) {
+      return to_float(sums[r][h]) * ((*panel)[h] * strip[r * kStripStride]);
+    });
+  }
+};
+
+constexpr LinearKernels kInt8Kernels{min(kMaxGemvTokens, 3 * kLanes / 2), Gemv<Int8>::kernel(),
+                                     Gemm<Int8>::kernel()};
+
+}  // namespace
+
+const LinearKernels& int8_kernels() { return kInt8Kernels; }
+
+}  // namespace fastinf::cpu::FASTINF_ISA

@@ -1,0 +1,93 @@
+// Products with plain weights: both sides are widened to fp32.
+#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/gemv.h"
+
+namespace fastinf::cpu::FASTINF_ISA {
+namespace {
+
+// The steps between two prefetches: a cache line of fp32.
+constexpr int kRun = 16;
+
+template <int kHalves, bool kInPlace>
+[[gnu::noinline]] void multiply_floats(const PanelTile& tile, int element_bytes) {
+  const int64_t stride = kInPlace ? tile.stride : kStripStride;
+  const float* strip = tile.strip;
+  const PanelRow* panel = tile.panel;
+  Vec sums[kPanelRows][kHalves] = {};
+  int k = 0;
+  for (; k + kRun <= tile.columns; k += kRun) {
+    tile.ahead.prefetch_at(k * element_bytes);
+#pragma GCC unroll 4
+    for (int i = 0; i < kRun; ++i) multiply_step(sums, strip + k + i, stride, panel[k + i]);
+  }
+  for (; k < tile.columns; ++k) multiply_step(sums, strip + k, stride, panel[k]);
+  add_to_totals<kHalves>(tile, [&](int r, int h) { return sums[r][h]; });
+}
+
+template <typename T>
+struct Plain {
+  static constexpr bool kEncodes = false;
+  static constexpr int kStep = kRun, kStripColumns = kStripWords, kDotColumns = 1 << 30;
+  static constexpr int kDotSums = kRegisters * 3 / 4, kFewerStreams = 3;
+
+  static constexpr int64_t words(int64_t columns) { return round_up(columns, 16); }
+
+  template <int kStreams, int kTokens>
+  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+    constexpr int kLine = kCacheLine / sizeof(T);
+    constexpr int kChains = kTokens == 1 ? min(2, kLine / kLanes) : 1;
+    const int64_t whole = dots.columns / kLanes * kLanes;
+    const auto row = [&](int s) { return reinterpret_cast<const T*>(dots.rows[s].data); };
+
+    Vec totals[kChains][kTokens][kStreams] = {};
+    const auto add = [&](int chain, int64_t k, const auto& weight) {
+      dot_step(
+          totals[chain], [&](int t) { return load(dots.tokens + t * dots.token_stride + k); },
+          weight, [](Vec total, Vec a, Vec b) { return fma(a, b, total); });
+    };
+    const auto add_vector = [&](int chain, int64_t k) {
+      add(chain, k, [&](int s) { return load(row(s) + k); });
+    };
+
+    // The ragged end goes first, so that no call comes between the sums and their registers.
+    if (whole < dots.columns) {
+      Vec ends[kStreams];
+      for (int s = 0; s < kStreams; ++s) ends[s] = load_part(row(s) + whole, dots.columns - whole);
+      add(0, whole, [&](int s) { return ends[s]; });
+    }
+    int64_t k = 0;
+    for (int64_t ahead = dots.ahead; k + kLine <= whole; k += kLine, ahead += dots.step) {
+      FASTINF_UNROLL
+      for (int s = 0; s < kStreams; ++s) prefetch(row(s), ahead);
+      FASTINF_UNROLL
+      for (int v = 0; v < kLine / kLanes; ++v) add_vector(v % kChains, k + v * kLanes);
+    }
+    for (; k < whole; k += kLanes) add_vector(0, k);
+
+    add_totals<kTokens, kStreams>(dots.sums, [&](int t, int s) {
+      return kChains == 2 ? totals[0][t][s] + totals[kChains - 1][t][s] : totals[0][t][s];
+    });
+  }
+
+  static void widen(float* words, WeightRow row, int columns) {
+    widen_row(words, reinterpret_cast<const T*>(row.data), columns);
+  }
+
+  template <int kHalves>
+  static void multiply(const PanelTile& tile) {
+    if (tile.stride == kStripStride) return multiply_floats<kHalves, false>(tile, sizeof(T));
+    multiply_floats<kHalves, true>(tile, sizeof(T));
+  }
+};
+
+template <typename T>
+constexpr LinearKernels kPlainKernels{min(kMaxGemvTokens, 3 * kLanes / 2), Gemv<Plain<T>>::kernel(),
+                                      Gemm<Plain<T>>::kernel()};
+
+}  // namespace
+
+const LinearKernels& plain_kernels(DType dtype) {
+  return *with_dtype(dtype, []<typename T>() { return &kPlainKernels<T>; });
+}
+
+}  // namespace fastinf::cpu::FASTINF_ISA
