@@ -56,6 +56,8 @@ def checked_plan(policy: Policy, runner: Runner, cached_heads: int | None = None
 def _example(policy: Policy, runner: Runner, generator: torch.Generator) -> dict[str, Any]:
     weights, config = runner.weights, policy.config
     flags = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+    if policy.router:
+        flags["output_router_logits"] = False
     if weights.words is None:
         side = config.image_size
         size = (side, side) if isinstance(side, int) else side
