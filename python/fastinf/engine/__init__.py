@@ -1,0 +1,1 @@
+"""The ragged engine: many sequences in one pass, over a paged cache."""

@@ -1,0 +1,137 @@
+"""How one request is sampled and ended: the model's defaults, then the call's, then its own."""
+
+import reprlib
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Any
+
+from fastinf.engine import checks
+
+DEFAULT_NEW_TOKENS = 256
+
+# Options of a generation config that would change stock's tokens, with the value that does not.
+_NOT_HONOURED = {
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+    "typical_p": 1,
+    "min_p": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "remove_invalid_values": False,
+    "token_healing": False,
+} | dict.fromkeys(
+    (
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "constraints",
+        "dola_layers",
+        "exponential_decay_length_penalty",
+        "force_words_ids",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "max_time",
+        "sequence_bias",
+        "suppress_tokens",
+        "top_h",
+        "watermarking_config",
+    )
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """With transformers' names and meanings. None turns an option off, as these defaults do."""
+
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    do_sample: bool = False
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    eos_token_id: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    seed: int | None = None
+
+    def updated(self, given: Mapping[str, Any], vocabulary: int) -> "Options":
+        values = {name: _read(name, value, vocabulary) for name, value in given.items()}
+        # Stock would ignore these without `do_sample`, which is never what was meant.
+        if any(given.get(name) for name in ("temperature", "top_k", "top_p")):
+            values.setdefault("do_sample", True)
+        return replace(self, **values) if values else self
+
+    @property
+    def samples(self) -> bool:
+        return self.do_sample and self.temperature > 0
+
+
+_OFF = {field.name: field.default for field in fields(Options)}
+
+
+def model_defaults(config: Any, vocabulary: int) -> Options:
+    """But for the length, which `default_new_tokens` gives: it may be cut to the room there is."""
+    ignored = [
+        f"{name}={reprlib.repr(value)}"
+        for name, neutral in _NOT_HONOURED.items()
+        if (value := getattr(config, name, None)) not in (None, neutral, [])
+    ]
+    if ignored:
+        message = f"fastinf: Engine does not apply the generation config's {', '.join(ignored)}"
+        warnings.warn(message, stacklevel=2)
+    given = {name: getattr(config, name, None) for name in _OFF.keys() - {"max_new_tokens"}}
+    given["top_k"] = 50 if config.top_k is None else config.top_k  # as in stock
+    # A config class's default end token may lie outside a smaller vocabulary.
+    ends = [] if config.eos_token_id is None else _listed(config.eos_token_id)
+    given["eos_token_id"] = [token for token in ends if 0 <= token < vocabulary]
+    return Options().updated(given, vocabulary)
+
+
+def default_new_tokens(config: Any, prompt_tokens: int) -> int:
+    if config.max_new_tokens or not config.max_length:
+        return config.max_new_tokens or DEFAULT_NEW_TOKENS
+    if config.max_length <= prompt_tokens:
+        raise ValueError(
+            f"a prompt of {prompt_tokens} tokens leaves no room under the generation config's "
+            f"max_length of {config.max_length}: give max_new_tokens"
+        )
+    return config.max_length - prompt_tokens
+
+
+def _read(name: str, value: Any, vocabulary: int) -> Any:
+    if name not in _OFF:
+        raise TypeError(f"{reprlib.repr(name)} is not an option, expected {', '.join(_OFF)}")
+    if value is None:
+        return _OFF[name]
+    match name:
+        case "do_sample":
+            if not isinstance(value, bool):
+                raise TypeError(f"do_sample is {reprlib.repr(value)}, expected a boolean")
+            return value
+        case "temperature":
+            return checks.number(name, value, zero=True)
+        case "top_p":
+            return checks.number(name, value, 1)
+        case "repetition_penalty":
+            return checks.number(name, value)
+        case "eos_token_id":
+            return tuple(checks.token_ids(name, _listed(value), vocabulary))
+        case "stop_strings":
+            texts = _listed(value)
+            if not isinstance(texts, list | tuple) or not all(
+                text and isinstance(text, str) for text in texts
+            ):
+                raise TypeError(f"{name} is {reprlib.repr(value)}, expected non-empty strings")
+            return tuple(texts)
+    return checks.integer(name, value, 1 if name == "max_new_tokens" else 0)
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Integral) else value

@@ -1,0 +1,185 @@
+"""A replaced language model with a paged cache: pieces of sequences in, logits out."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fastinf.engine.pages import PagePool, Piece
+from fastinf.hf.head import head_weights
+from fastinf.hf.language import LanguageModel, language_model
+from fastinf.model.batch import Batch
+from fastinf.model.kv import KvPages
+from fastinf.model.spec import Unsupported
+
+DEFAULT_CACHE_BYTES = 2 << 30
+
+_SAMPLES = 64  # values of each parameter that stand for all of it
+
+Result = TypeVar("Result")
+
+
+class _Layout(NamedTuple):
+    """All that the cache, and the checks of requests, took from the model."""
+
+    dtype: torch.dtype
+    device: torch.device
+    token_values: tuple[int, ...]
+    vocabulary: int
+    outputs: int
+    positions: int
+
+
+class PagedModel:
+    """Call `changed` before each pass: it finds the model as it is now, or raises."""
+
+    def __init__(
+        self, model: Any, cache_bytes: int | None, page_size: int, max_sequences: int
+    ) -> None:
+        self._model = model
+        found = self._find()
+        runner = found.runner
+        self._layout = layout = _layout_of(found)
+        self.device, self.dtype, self.ranks = layout.device, layout.dtype, runner.ranks
+        self.vocabulary, self.outputs = layout.vocabulary, layout.outputs
+        if self.outputs > self.vocabulary:
+            raise Unsupported("fastinf.Engine cannot run a head with more tokens than embeddings")
+
+        page_bytes = 2 * page_size * int(np.prod(layout.token_values)) * layout.dtype.itemsize
+        if cache_bytes is None:
+            usable = max_sequences * -(-layout.positions // page_size) * page_bytes
+            cache_bytes = min(_default_budget(self.device), usable)
+        pages = cache_bytes // page_bytes
+        if self.ranks:  # which may have unequal shares of the heads, and unequal memory
+            pages = -self.ranks.maximum([-pages], self.device)[0]
+        if not pages:
+            raise ValueError(
+                f"a cache of {cache_bytes:,} bytes holds no page: one takes {page_bytes:,} here, "
+                "so raise cache_bytes"
+            )
+        shift = page_size.bit_length() - 1
+        self._cache = KvPages(runner.spec, pages, shift, self.dtype, self.device)
+        self.pool = PagePool(pages, page_size)
+        self.max_context = min(layout.positions, pages * page_size)
+        self._stream: torch.cuda.Stream | None = None
+        self._remember(found)
+
+    def describe_context(self) -> str:
+        if self.max_context == self._layout.positions:
+            return f"the model's {self.max_context} positions"
+        return f"the cache, which holds {self.max_context} (see cache_bytes)"
+
+    def changed(self, *, thorough: bool) -> bool:
+        """Whether the weights are no longer those that made the cached keys and values.
+
+        A write through `.data` leaves no mark on a parameter. With `thorough`, which waits for the
+        device, a sample of the values shows those.
+        """
+        found = self._find()
+        same = found.runner is self._runner() and len(found.head.weight) == self.outputs
+        if not same and _layout_of(found) != self._layout:
+            raise Unsupported(
+                "the model has another dtype, device or size than when this Engine was made: "
+                "make a new Engine"
+            )
+        same = same and self._read_versions() == self._versions
+        if same and (not thorough or self._read_sample() == self._sample):
+            return False
+        self._remember(found)
+        return True
+
+    def run(self, pieces: list[Piece], read: Callable[[Tensor], Result]) -> Result:
+        """One pass. `read` borrows the logits of each piece's last token, and may change them."""
+        runner = self._runner()
+        assert runner is not None
+        head = head_weights(self._model.get_output_embeddings(), self.dtype, self.device)
+        if self.device.type == "cuda":
+            stream = torch.cuda.current_stream(self.device)
+            if self._stream is not None and self._stream != stream:
+                stream.wait_stream(self._stream)
+                self._cache.buffer.record_stream(stream)
+            self._stream = stream
+        with torch.no_grad(), runner.logits(_pack(pieces), self._cache, head) as logits:
+            result = read(logits)
+        self._backbone.count_fused(1)
+        return result
+
+    def _find(self) -> LanguageModel:
+        try:
+            with torch.no_grad():
+                return language_model(self._model)
+        except Unsupported as obstacle:
+            name = type(self._model).__name__
+            raise Unsupported(
+                f"fastinf.Engine cannot run this {name}. Reason: {obstacle}"
+            ) from None
+
+    def _remember(self, found: LanguageModel) -> None:
+        # Weakly, or a model that has moved would leave its old weights behind.
+        self._backbone, self._runner = found.backbone, weakref.ref(found.runner)
+        # The others are quantised, and refuse to be written.
+        self._plain = [p for p in found.backbone.module.parameters() if type(p) is nn.Parameter]
+        self._counted = [p for p in self._plain if not p.is_inference()]
+        self._versions, self._sample = self._read_versions(), self._read_sample()
+
+    def _read_versions(self) -> list[int]:
+        return list(map(attrgetter("_version"), self._counted))
+
+    @torch.no_grad()
+    def _read_sample(self) -> bytes:
+        parts = [torch.empty(0, device=self.device)]
+        for parameter in self._plain:
+            # An odd step, so as not to stay in one column.
+            step = parameter.numel() // _SAMPLES | 1
+            parts.append(parameter.as_strided((parameter.numel() // step,), (step,)))
+        return torch.cat(parts).cpu().numpy().tobytes()
+
+
+def _layout_of(found: LanguageModel) -> _Layout:
+    runner, weights = found.runner, found.runner.weights
+    assert weights.words is not None
+    limits = [getattr(found.backbone.module.config, "max_position_embeddings", None)]
+    if weights.positions is not None:
+        limits.append(len(weights.positions))
+    # Past its limit, such a rotation would depend on the longest sequence of each pass.
+    limits += [layer.rope.limit for layer in weights.layers if layer.rope and layer.rope.stretch]
+    return _Layout(
+        runner.dtype,
+        runner.device,
+        (runner.spec.layers, runner.spec.kv_heads, runner.spec.head_dim),
+        len(weights.words),
+        len(found.head.weight),
+        min(filter(None, limits), default=sys.maxsize),
+    )
+
+
+def _default_budget(device: torch.device) -> int:
+    if device.type != "cuda":
+        return DEFAULT_CACHE_BYTES
+    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return min(DEFAULT_CACHE_BYTES, (torch.cuda.mem_get_info(device)[0] + spare) // 2)
+
+
+def _pack(pieces: list[Piece]) -> Batch:
+    table = np.zeros((len(pieces), max(len(piece.sequence.pages) for piece in pieces)), np.int64)
+    ids: list[int] = []
+    starts = []
+    for row, (sequence, size) in enumerate(pieces):
+        starts.append(sequence.cached)
+        ids += sequence.tokens[sequence.cached : sequence.cached + size]
+        table[row, : len(sequence.pages)] = sequence.pages
+    cached, rows = np.array(starts), np.array([piece.size for piece in pieces])
+    first = rows.cumsum() - rows
+    return Batch(
+        np.stack([first, rows, cached, np.zeros_like(rows)], 1),
+        max_rows=int(rows.max()),
+        reach=int((cached + rows).max()),
+        positions=np.arange(len(ids)) + np.repeat(cached - first, rows),
+        ids=np.array(ids),
+        pages=table,
+    )

@@ -1,0 +1,132 @@
+"""One prompt on its way to an answer."""
+
+import reprlib
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from hashlib import blake2b
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from fastinf.engine import checks
+from fastinf.engine.options import Options, default_new_tokens, model_defaults
+from fastinf.engine.paged import PagedModel
+from fastinf.engine.pages import Sequence
+from fastinf.engine.text import Decode, Detokenizer, StopStrings, decoder_of
+
+
+@dataclass(slots=True)
+class Completion:
+    """An answer. `tokens` ends with the token that ended it; `text` has no end token or stop."""
+
+    text: str
+    tokens: list[int]
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(slots=True)
+class Update:
+    """One new token of the request at `index`. Its last has the whole `completion` too."""
+
+    index: int
+    token: int
+    text: str
+    completion: Completion | None
+
+
+class Failure(NamedTuple):
+    request: "Request"
+    error: Exception
+
+
+class Request:
+    def __init__(
+        self, index: int, prompt: list[int], options: Options, limit: int, decode: Decode | None
+    ) -> None:
+        self.index, self.options = index, options
+        self.sequence = Sequence(prompt)
+        self.outbox: deque[Update | Failure] = deque()  # its stream's, once it has one
+        self.cancelled = False
+        self.made = 0
+        self.key = _key(prompt, options.seed) if options.samples else 0
+        self.seen = set(prompt) if options.repetition_penalty != 1 else None
+        self._limit = limit
+        self._detokenizer = Detokenizer(decode) if decode else None
+        self._stops = StopStrings(options.stop_strings) if options.stop_strings else None
+        self._texts: list[str] = []
+
+    def accept(self, token: int) -> bool:
+        """Sends the token on, and returns whether it was the last."""
+        self.sequence.tokens.append(token)
+        self.made += 1
+        if self.seen is not None:
+            self.seen.add(token)
+        stopped = token in self.options.eos_token_id
+        text = self._detokenizer.add(token) if self._detokenizer and not stopped else ""
+        if self._stops and not stopped:
+            may_stop = self.made >= self.options.min_new_tokens
+            text, stopped = self._stops.add(text, may_stop=may_stop)
+        last = stopped or self.made == self._limit
+        if last and self._stops:
+            text += self._stops.held
+        self._texts.append(text)
+        completion = None
+        if last:
+            tokens = self.sequence.tokens[-self.made :]
+            completion = Completion("".join(self._texts), tokens, "stop" if stopped else "length")
+        self.outbox.append(Update(self.index, token, text, completion))
+        return last
+
+
+class Reader:
+    """Makes the requests of one call, and refuses those that could never run."""
+
+    def __init__(
+        self, model: PagedModel, config: Any, tokenizer: Any, options: Mapping[str, Any]
+    ) -> None:
+        self._model, self._config, self._tokenizer = model, config, tokenizer
+        self._decode = None if tokenizer is None else decoder_of(tokenizer)
+        self._options = model_defaults(config, model.outputs).updated(options, model.outputs)
+
+    def read(self, index: int, prompt: Any) -> Request:
+        options = self._options
+        if isinstance(prompt, Mapping):
+            own = dict(prompt)
+            if "prompt" not in own:
+                raise TypeError(f'"prompt" is not among its keys, {reprlib.repr(list(own))}')
+            prompt = own.pop("prompt")
+            options = options.updated(own, self._model.outputs)
+        if self._tokenizer is None and (isinstance(prompt, str) or options.stop_strings):
+            raise ValueError(
+                "text and stop strings need a tokenizer, and none came with the model: "
+                "pass Engine(..., tokenizer=...)"
+            )
+        if isinstance(prompt, str):
+            prompt.encode()  # names a lone surrogate, which a tokenizer does not
+            prompt = self._tokenizer.encode(prompt, verbose=False)
+        ids = checks.token_ids("the prompt", prompt, self._model.vocabulary)
+        if not ids:
+            raise ValueError("the prompt is empty")
+        return Request(index, ids, options, self._limit(len(ids), options), self._decode)
+
+    def _limit(self, length: int, options: Options) -> int:
+        least, room = max(options.min_new_tokens, 1), self._model.max_context - length
+        most = options.max_new_tokens
+        if most is not None and most < least:
+            raise ValueError(f"min_new_tokens is {least}, above max_new_tokens of {most}")
+        if (most or least) > room:
+            raise ValueError(
+                f"{length} tokens of prompt and {most or least} new do not fit "
+                f"{self._model.describe_context()}"
+            )
+        return most or min(max(default_new_tokens(self._config, length), least), room)
+
+
+def _key(prompt: list[int], seed: int | None) -> int:
+    """With the prompt in it, so that one seed does not steer many answers to the same words."""
+    if seed is None:
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
+    digest = blake2b(np.array([seed, *prompt], "<u8").tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

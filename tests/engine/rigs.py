@@ -1,0 +1,96 @@
+"""Engines on tiny models, and on a fake whose logits are a function of what its pages hold."""
+
+import random
+import zlib
+from collections import Counter
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+from models import zoo
+
+from fastinf.hf.language import language_model
+from fastinf.serving import Engine
+
+PAGE = 16
+
+
+def engine_on(model, pages=64, **options):
+    """Its pages start as NaN, so that a slot that is read before it is written shows."""
+    runner = language_model(model).runner
+    spec = runner.spec
+    page_bytes = 2 * spec.layers * spec.kv_heads * spec.head_dim * PAGE * runner.dtype.itemsize
+    engine = Engine(model, cache_bytes=pages * page_bytes, block_size=PAGE, **options)
+    engine._model._cache.buffer.fill_(torch.nan)
+    return engine
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(3, zoo.VOCABULARY), k=length)
+
+
+def alone(stock, ids, count, **options):
+    """Stock's new tokens for one prompt."""
+    inputs = torch.tensor([ids], device=stock.device)
+    mask = torch.ones_like(inputs)
+    found = stock.generate(inputs, attention_mask=mask, max_new_tokens=count, **options)
+    return found[0, len(ids) :].tolist()
+
+
+def fake_logits(tokens):
+    seed = zlib.crc32(np.asarray(tokens, np.int64).tobytes())
+    return np.random.default_rng(seed).standard_normal(zoo.VOCABULARY, np.float32)
+
+
+def fake_answer(tokens, count):
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(int(fake_logits(tokens).argmax()))
+    return tokens[-count:]
+
+
+@cache
+def _shell():
+    return zoo.pair("llama")[1]
+
+
+class Fake:
+    """Stands in for the runner. It caches each token itself, in the slot that the tables name."""
+
+    def __init__(self, monkeypatch, pages=64, logits=fake_logits, **options):
+        self.model = _shell()
+        self.engine = engine_on(self.model, pages, **options)
+        self.pages, self.passes = pages, []
+        self.before_pass = lambda: None
+        self._logits, self._slots = logits, np.full(pages * PAGE, -1)
+        monkeypatch.setattr(language_model(self.model).runner, "logits", self._run)
+
+    @contextmanager
+    def _run(self, batch, cache, head):
+        places, written = [], []
+        for (first, rows, cached, _), table in zip(batch.sequences, batch.pages, strict=True):
+            index = np.arange(cached + rows)
+            assert batch.positions[first : first + rows].tolist() == index[cached:].tolist()
+            places.append(table[index // PAGE] * PAGE + index % PAGE)
+            written.append(places[-1][cached:])
+        self._slots[np.concatenate(written)] = -1
+        self.before_pass()
+        self._slots[np.concatenate(written)] = batch.ids
+        self.passes.append(batch.sequences[:, 1].tolist())
+        yield torch.from_numpy(np.stack([self._logits(self._slots[own]) for own in places]))
+
+    def check_pages(self):
+        """Each page is held by just the sequences that list it, or idle, or blank."""
+        engine, free = self.engine, self.engine.free_blocks
+        pool, scheduler = engine._model.pool, engine._scheduler
+        assert not any(request.sequence.pages for request in scheduler._waiting)
+        sequences = [*engine._ragged._sequences.values(), *(r.sequence for r in scheduler._running)]
+        held = Counter(page for sequence in sequences for page in sequence.pages)
+        assert held == pool._holders
+        assert free == self.pages - len(held)
+        assert sorted([*held, *pool._idle, *pool._blank]) == list(range(pool._touched))
+        for sequence in sequences:
+            slots = self._slots.reshape(-1, PAGE)[sequence.pages].ravel()
+            assert slots[: sequence.cached].tolist() == sequence.tokens[: sequence.cached]
+            assert all(held[page] == 1 for page in sequence.pages[sequence.cached // PAGE :])

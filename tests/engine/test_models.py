@@ -1,0 +1,219 @@
+"""The engine on real kernels, against stock."""
+
+import copy
+
+import pytest
+import torch
+from models import zoo
+
+import fastinf
+from engine.rigs import alone, engine_on, prompt
+from fastinf.serving import Engine
+
+SHARED = prompt(35)
+PROMPTS = [[*SHARED, 7, 8], prompt(1, 1), prompt(14, 2), [*SHARED, 9], prompt(16, 3)]
+
+
+def assert_puts_match(stock, fused):
+    """A prompt, pieces, single tokens and a reused prefix, mixed."""
+    engine, seen = engine_on(fused), {}
+    passes = [
+        {"a": SHARED[:20], 1: [5]},
+        {"a": SHARED[20:], 1: [6], 2: prompt(3, 1)},
+        {3: [*SHARED[:32], 4], "a": [9], 1: prompt(17, 2), 2: [3]},
+        {1: [4], "a": [5], 3: [6]},
+    ]
+    for news in passes:
+        with zoo.runs_fused(fused):
+            found = engine.put(news, map(torch.tensor, news.values()))
+        for row, (uid, new) in zip(found, news.items(), strict=True):
+            seen[uid] = seen.get(uid, []) + new
+            ids = torch.tensor([seen[uid]], device=stock.device)
+            zoo.assert_close(row, stock(ids).logits[0, -1])
+
+
+def assert_answers_match(stock, fused, prompts=PROMPTS):
+    engine = engine_on(fused, pages=5, max_batch_tokens=24)
+    with zoo.runs_fused(fused):
+        found = [answer.tokens for answer in engine.generate(prompts, max_new_tokens=6)]
+    for ids, tokens in zip(prompts, found, strict=True):
+        logits = stock(torch.tensor([ids + tokens[:-1]], device=stock.device)).logits
+        assert tokens == logits[0, -6:].argmax(1).tolist()
+    assert engine.free_blocks == 5
+
+
+@pytest.mark.parametrize("family", zoo.DECODERS)
+def test_every_family_gives_each_prompt_its_own_result(family, device):
+    stock, fused = zoo.pair(family, device)
+    assert_puts_match(stock, fused)
+    assert_answers_match(stock, fused)
+
+
+@pytest.mark.parametrize("family", ["bloom", "gemma2", "llama"])
+def test_every_back_end(family, backend):
+    stock, fused = zoo.pair(family, backend.device)
+    assert_puts_match(stock, fused)
+    assert_answers_match(stock, fused, PROMPTS[1:3])
+
+
+def test_half_precision_on_every_back_end(backend):
+    exact, _ = zoo.pair("mistral", backend.device)
+    stock, fused = zoo.pair("mistral", backend.device, torch.float16)
+    engine, ids = engine_on(fused), torch.tensor([prompt(40)], device=backend.device)
+    found = [engine.put([0], [ids[0, :19]])[0], engine.put([0, 1], [ids[0, 19:39], [4]])[0]]
+    found.append(engine.put([1, 0], [prompt(3), ids[0, 39:]])[1])
+    theirs, best = (model(ids).logits[0, [18, 38, 39]] for model in (stock, exact))
+    zoo.assert_as_accurate(torch.stack(found), theirs, best)
+
+
+@pytest.mark.parametrize(("family", "quantize"), [("llama", "int4"), ("mixtral", "int8")])
+def test_a_quantised_model(family, quantize, device):
+    model = zoo.build(family)
+    Engine(model, device=device, quantize=quantize)
+    assert quantize in str(fastinf.explain(model))
+    assert_puts_match(model, model)
+    assert_answers_match(model, model)
+
+
+def test_a_folder_is_loaded(tmp_path, device):
+    stock, _ = zoo.pair("gpt2", device)
+    stock.save_pretrained(tmp_path)
+    engine = Engine(tmp_path, device=device)
+    (answer,) = engine.generate([SHARED], max_new_tokens=5)
+    assert (answer.tokens, answer.text) == (alone(stock, SHARED, 5), "")
+    assert Engine(str(tmp_path), dtype=torch.bfloat16).put([0], [[3]]).dtype == torch.bfloat16
+    with pytest.raises(ValueError, match=r"need a tokenizer.*tokenizer="):
+        engine.generate(["text"])
+
+
+def test_options_mean_what_they_do_in_stock(device):
+    stock, fused = zoo.pair("llama", device)
+    engine, ids = engine_on(fused), prompt(9)
+    end = alone(stock, ids, 3)[-1]
+    cases = [
+        {"repetition_penalty": 1.7},
+        {"eos_token_id": end},
+        {"eos_token_id": [end, 2], "min_new_tokens": 5},
+    ]
+    found = engine.generate([{"prompt": ids} | case for case in cases], max_new_tokens=24)
+    assert [answer.tokens for answer in found] == [alone(stock, ids, 24, **case) for case in cases]
+    assert [answer.finish_reason for answer in found[:2]] == ["length", "stop"]
+
+
+def test_a_seed_gives_the_same_tokens_in_any_batch(device):
+    fused = zoo.pair("llama", device)[1]
+    options = [{"top_k": 0}, {"top_k": 5}, {"top_k": 0, "top_p": 0.8}, {"temperature": 0}]
+    requests = [{"prompt": prompt(10 + n, n)} | options[n % 4] for n in range(8)]
+    shared = {"temperature": 1.3, "seed": 1, "max_new_tokens": 24}
+    together = engine_on(fused, pages=6, max_batch_tokens=9).generate(requests, **shared)
+    assert together == [engine_on(fused).generate([one], **shared)[0] for one in requests]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "limit"),
+    [
+        ("gpt2", {}, zoo.POSITIONS),
+        ("opt", {}, zoo.POSITIONS),
+        ("bloom", {}, 64 * 16),
+        (
+            "llama",
+            {
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "factor": 4.0,
+                    "original_max_position_embeddings": 32,
+                    "short_factor": [1.0] * 8,
+                    "long_factor": [3.0] * 8,
+                }
+            },
+            32,
+        ),
+    ],
+)
+def test_the_context_ends_where_results_would_change(family, options, limit):
+    stock, fused = zoo.pair(family, **options)
+    engine, ids = engine_on(fused, max_batch_tokens=limit), prompt(limit)
+    assert engine.max_context == limit
+    zoo.assert_close(engine.put([0], [ids])[0], stock(torch.tensor([ids])).logits[0, -1])
+    with pytest.raises(RuntimeError, match=f"{limit + 1} tokens of uid 0 do not fit .*{limit}"):
+        engine.put([0], [[3]])
+
+
+def _scale(model):
+    model.model.layers[0].self_attn.v_proj.weight[1, 1:] *= 3
+
+
+def _scale_data(model):
+    model.model.layers[0].self_attn.v_proj.weight.data.mul_(2)
+
+
+def _swap(model):
+    attention = model.model.layers[0].self_attn
+    attention.v_proj.weight = torch.nn.Parameter(-attention.v_proj.weight)
+
+
+@pytest.mark.parametrize("change", [_scale, _scale_data, _swap])
+def test_pages_of_other_weights_are_never_used(change, device):
+    stock, fused = zoo.pair("llama", device)
+    engine, ids = engine_on(fused), prompt(40)
+    engine.put(["old"], [ids])
+    change(stock), change(fused)
+    expected = stock(torch.tensor([ids], device=device)).logits[0, -1]
+    zoo.assert_close(engine.put(["new"], [ids])[0], expected)
+    with pytest.raises(RuntimeError, match="weights have changed since uid 'old'"):
+        engine.put(["old"], [[3]])
+    engine.flush("old")
+    zoo.assert_close(engine.put(["old"], [ids])[0], expected)
+
+
+def test_a_stream_goes_on_under_new_weights():
+    stock, fused = zoo.pair("llama")
+    stream = engine_on(fused).stream([SHARED], max_new_tokens=9)
+    before = [next(stream).token for _ in range(3)]
+    _swap(stock), _swap(fused)
+    assert [update.token for update in stream] == alone(stock, SHARED + before, 6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.half(), "make a new Engine"),
+        (lambda model: model.resize_token_embeddings(64), "make a new Engine"),
+        (lambda model: model.train(), "model.eval"),
+        (lambda model: model.lm_head.register_forward_hook(lambda *_: None), "hooks"),
+        (fastinf.restore, "not a replaced"),
+    ],
+)
+def test_a_model_that_is_no_longer_the_same_is_refused(change, message):
+    fused = zoo.pair("llama")[1]
+    engine = engine_on(fused)
+    engine.put([0], [[3]])
+    change(fused)
+    with pytest.raises(RuntimeError, match=message):
+        engine.put([0], [[4]])
+
+
+def test_any_grad_mode():
+    stock, _ = zoo.pair("llama")
+    with torch.inference_mode():
+        engine = Engine(copy.deepcopy(stock))
+        first = engine.generate([SHARED], max_new_tokens=4, repetition_penalty=2)
+    with torch.enable_grad():
+        assert engine.generate([SHARED], max_new_tokens=4, repetition_penalty=2) == first
+        assert not engine.put([0], [SHARED]).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("bert", {}, "BertModel is not a causal language model"),
+        ("llama", {"cache_bytes": 100}, "100 bytes holds no page: one takes 16,384"),
+        ("llama", {"cache_bytes": "1GB"}, "cache_bytes is '1GB', expected a number"),
+        ("llama", {"block_size": 24}, "block_size is 24, expected 16"),
+        ("llama", {"max_batch_tokens": 0}, "max_batch_tokens is 0"),
+        ("llama", {"tokenizer": "gpt2"}, "tokenizer is a str"),
+    ],
+)
+def test_bad_settings(family, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        Engine(zoo.build(family), **options)
