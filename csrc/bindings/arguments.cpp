@@ -120,8 +120,9 @@ SizedWeight read_weight(Reader& reader, const char* name, Handle value, DType dt
   const void* scales =
       int4 ? dense<void>(reader, "scales", fields[1], Element::kBFloat16, {rows, groups, 2})
            : dense<void>(reader, "scales", fields[1], Element::kFloat32, {rows});
-  if ((reinterpret_cast<uintptr_t>(codes.data()) | codes.stride(0)) % 16 != 0 ||
-      reinterpret_cast<uintptr_t>(scales) % 4 != 0) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(codes.data()) | codes.stride(0)) % 16 == 0 &&
+                       reinterpret_cast<uintptr_t>(scales) % 4 == 0;
+  if (!aligned && rows > 0 && depth > 0) {
     codes.reject("needs rows of codes that start on 16-byte boundaries, and scales on 4-byte ones");
   }
   return {{{codes.data(), codes.stride(0)}, int4 ? Encoding::kInt4 : Encoding::kInt8, scales},

@@ -21,7 +21,7 @@ from models.zoo import (
     randomised,
 )
 
-MANUAL = Path(__file__).parents[2] / "docs" / "families.md"
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +34,13 @@ def test_the_manual_lists_the_registry():
         f"| {policy.family} | `{policy.backbone}` | `{policy.causal_lm}` |".replace("`None`", "")
         for policy in sorted(base.policies(), key=lambda policy: policy.family.lower())
     ]
-    assert "\n".join(rows) + "\n\n" in MANUAL.read_text()
+    assert "\n".join(rows) + "\n\n" in (DOCS / "families.md").read_text()
 
 
 def test_the_manuals_example(device):
-    exec(re.search(r"```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], {})
+    exec(
+        re.search(r"```python\n(.*?)```", (DOCS / "contributing.md").read_text(), re.DOTALL)[1], {}
+    )
     assert "Starcoder2" in fastinf.policies.families()
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     config = hf.Starcoder2Config(vocab_size=96, num_hidden_layers=2, sliding_window=4, **sizes)

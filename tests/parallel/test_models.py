@@ -137,10 +137,11 @@ def test_the_first_rank_decides_tokens_and_stops(ranks):
 
 def misuse(group):
     stock, fused = sharded_pair(group, "llama")
-    ids = zoo.tokens(1, 4)
+    ids, embeds = zoo.tokens(1, 4), torch.ones(1, 4, 64) + group.rank()
     for error, message, call in [
         (ValueError, "different inputs", lambda: fused(zoo.tokens(1, 4, seed=group.rank()))),
         (RuntimeError, "no stock forward.*holes", lambda: fused(ids, torch.tensor([[1, 0, 1, 1]]))),
+        (ValueError, "different inputs", lambda: fused(inputs_embeds=embeds)),
         (ValueError, "sharded model cannot be restored", lambda: fastinf.restore(fused)),
         (RuntimeError, "use fastinf.save", lambda: fused.save_pretrained("unused")),
         (TypeError, "use fastinf.save", lambda: pickle.dumps(fused)),

@@ -54,8 +54,13 @@ class Generate(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.stock(*args, **kwargs)
-        if shard := self.backbone.shard:
+        if not (shard := self.backbone.shard):
+            return self._generate(args, kwargs)
+        with shard.ranks.turn:
             shard.ranks.share_random_state(self.backbone.module.device)
+            return self._generate(args, kwargs)
+
+    def _generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with read_by("generate"):
             reason = self._evident_obstacle(args, kwargs)
             if reason is None:

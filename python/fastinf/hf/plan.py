@@ -87,7 +87,8 @@ class Plan:
         if store and size[1] > 1 and not wanted and reads_last_tokens_only():
             batch.picks = batch.sequences[:, :2].sum(1) - 1
         flat_embeds = None if embeds is None else embeds.flatten(0, 1)
-        hidden = self.runner.forward(batch, size, store, flat_embeds, states)
+        with self.runner.turn:
+            hidden = self.runner.forward(batch, size, store, flat_embeds, states)
 
         found: dict[str, Any] = self.policy.outputs(hidden, arguments)
         if states:

@@ -1,5 +1,6 @@
 """The processes that share one model, and all that they say to each other."""
 
+import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ class Ranks:
                 "and then pass torch.distributed.group.WORLD"
             )
         self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.turn = threading.RLock()  # held through a call, or threads would mix their sums
 
     def __deepcopy__(self, memo: Any) -> "Ranks":
         return self
@@ -52,6 +54,13 @@ class Ranks:
                 f"the {self.size} tensor-parallel ranks have different {what}: every rank must "
                 "make the same calls, with the same arguments"
             )
+
+    def expect_close(self, what: str, values: Tensor) -> None:
+        """`expect_same` for floats, whose last bits depend on the device that computed them."""
+        first = values.clone(memory_format=torch.contiguous_format)
+        self.broadcast(first)
+        is_far = (values - first).abs().max() > 0.02 * first.abs().max()
+        self.expect_same(what, bytes([bool(is_far)]), values.device)
 
     def share_random_state(self, device: torch.device) -> None:
         """Gives the device's default generator the state that it has on the first rank."""

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -50,6 +50,7 @@ class Runner:
         )
         self._idle: list[_Recording] = []
         self._lock = threading.Lock()
+        self.turn = ranks.turn if ranks else nullcontext()
 
     def __str__(self) -> str:
         text = f"{self.dtype} on {self.device}"
@@ -80,7 +81,7 @@ class Runner:
             embedded=embeds is not None,
             picks=0 if batch.picks is None else len(batch.picks),
         )
-        self._expect_same(batch)
+        self._expect_same(batch, embeds)
 
         def unpack(buffers: Pass, packed: Tensor, *, copy: bool = True) -> Tensor:
             if shape.picks:
@@ -117,8 +118,8 @@ class Runner:
             batch = replace(batch, picks=first + rows - 1)
         if batch.picks is not None:
             shape = shape._replace(picks=len(batch.picks), singles=int((rows > 1).argmax()))
-        self._expect_same(batch)
-        with self.borrow(shape, head, recorded=batch.picks is None) as (buffers, run):
+        with self.turn, self.borrow(shape, head, recorded=batch.picks is None) as (buffers, run):
+            self._expect_same(batch)
             buffers.load(batch, cache)
             run()
             yield capped(buffers.output[: shape.picks or len(rows)], self.spec.logit_cap)
@@ -149,11 +150,13 @@ class Runner:
         with self._lock:
             self._idle.clear()
 
-    def _expect_same(self, batch: Batch) -> None:
+    def _expect_same(self, batch: Batch, embeds: Tensor | None = None) -> None:
         if self.ranks:
             arrays = (batch.sequences, batch.positions, batch.ids, batch.types, batch.picks)
             content = b"".join(array.tobytes() for array in arrays if array is not None)
             self.ranks.expect_same("inputs", content, self.device)
+            if embeds is not None:
+                self.ranks.expect_close("inputs", embeds)
 
     def _bucket(self, shape: Shape) -> Shape:
         if not self.asynchronous:
