@@ -3,8 +3,8 @@
 // A block takes one sequence. Each thread finds the best of its share of the scores, and the best
 // of those is found across each warp and then across the warps.
 #include <algorithm>
-#include <climits>
 
+#include "cuda/argmax.cuh"
 #include "cuda/launchers.h"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/number.cuh"
@@ -14,29 +14,6 @@ namespace fastinf::cuda {
 namespace {
 
 constexpr int kMaxThreads = 1024;
-
-struct Candidate {
-  int rank = INT_MIN;
-  int token = INT_MAX;
-
-  FASTINF_DEVICE void keep_better(Candidate other) {
-    if (other.rank > rank || (other.rank == rank && other.token < token)) *this = other;
-  }
-
-  FASTINF_DEVICE void keep_best_of_warp() {
-#pragma unroll
-    for (int mask = kWarpSize / 2; mask > 0; mask /= 2) {
-      keep_better({static_cast<int>(ptx::shuffle_xor(rank, mask)),
-                   static_cast<int>(ptx::shuffle_xor(token, mask))});
-    }
-  }
-};
-
-// Orders scores as integers, with both zeros equal and NaN above all.
-FASTINF_DEVICE int rank_of(float score) {
-  const int magnitude = static_cast<int>(ptx::as_bits(score) & INT_MAX);
-  return score != score ? INT_MAX : score < 0 ? -magnitude : magnitude;
-}
 
 template <typename T>
 FASTINF_DEVICE int argmax(const T* scores, int size) {
@@ -64,7 +41,7 @@ FASTINF_DEVICE int argmax(const T* scores, int size) {
   ptx::sync_block();
   best = lane_id() < warp_count() ? of_warps[lane_id()] : Candidate{};
   best.keep_best_of_warp();
-  return best.token;
+  return best.index;
 }
 
 // It never lets a dependent start early, for it writes the KV table.

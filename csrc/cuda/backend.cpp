@@ -12,28 +12,6 @@ struct Overloaded : Cases... {
 template <typename... Cases>
 Overloaded(Cases...) -> Overloaded<Cases...>;
 
-void run_linear(LinearArgs args, const Context& context) {
-  const LinearPlan plan = plan_linear(args, context.device);
-  if (plan.separate_norm) {
-    const Matrix normed{context.scratch, args.depth};
-    launch_norm(
-        {args.dtype, args.tokens, args.depth, normed, args.x, args.norm, nullptr, {}, {}, {}},
-        context);
-    args.x = normed;
-    args.norm = {};
-  }
-  switch (plan.kernel) {
-    case LinearKernel::kGemv:
-      return launch_gemv(args, context);
-    case LinearKernel::kSkinny:
-      return launch_skinny_gemm(args, plan, context);
-    case LinearKernel::kTiled:
-      return launch_tiled_gemm(args, plan, context);
-    case LinearKernel::kSimple:
-      return launch_simple_linear(args, context);
-  }
-}
-
 void run_attention(const AttentionArgs& args, const Context& context) {
   const AttentionPlan plan = plan_attention(args, context.device);
   switch (plan.kernel) {
@@ -52,11 +30,8 @@ void run_attention(const AttentionArgs& args, const Context& context) {
 }  // namespace
 
 ScratchSize KernelBackend::scratch_size(const Op& op) const {
-  if (const auto* args = std::get_if<LinearArgs>(&op)) {
-    const LinearPlan plan = plan_linear(*args, properties_);
-    if (plan.separate_norm) return {.bytes = args->tokens * args->depth * size_of(args->dtype)};
-    return plan.kernel == LinearKernel::kSkinny ? skinny_gemm_scratch(*args, plan) : ScratchSize{};
-  }
+  if (const auto* args = std::get_if<LinearArgs>(&op)) return linear_scratch(*args, properties_);
+  if (const auto* args = std::get_if<ExpertsArgs>(&op)) return experts_scratch(*args, properties_);
   if (const auto* args = std::get_if<AttentionArgs>(&op)) {
     const AttentionPlan plan = plan_attention(*args, properties_);
     return plan.kernel == AttentionKernel::kDecode ? decode_attention_scratch(*args, plan)
@@ -69,21 +44,21 @@ void KernelBackend::run(const Op& op, const Launch& launch) const {
   const Context context{launch, properties_};
   std::visit(Overloaded{
                  [&](const NormArgs& args) { launch_norm(args, context); },
-                 [&](const LinearArgs& args) { run_linear(args, context); },
+                 [&](const LinearArgs& args) { launch_linear(args, context); },
                  [&](const EpilogueArgs& args) { launch_epilogue(args, context); },
                  [&](const AttentionArgs& args) { run_attention(args, context); },
                  [&](const RotaryTableArgs& args) { launch_rotary_table(args, context); },
                  [&](const EmbedArgs& args) { launch_embed(args, context); },
                  [&](const AdvanceArgs& args) { launch_advance(args, context); },
-                 [&](const DequantizeArgs&) { throw std::logic_error("dequantize"); },
-                 [&](const ExpertsArgs&) { throw std::logic_error("experts"); },
+                 [&](const DequantizeArgs& args) { launch_dequantize(args, context); },
+                 [&](const ExpertsArgs& args) { launch_experts(args, context); },
              },
              op);
 }
 
-bool KernelBackend::prefers_blas(DType dtype, Encoding, int64_t tokens, int64_t weight_rows,
-                                 int64_t depth) const {
-  return cuda::prefers_blas(dtype, tokens, weight_rows, depth, properties_);
+bool KernelBackend::prefers_blas(DType dtype, Encoding encoding, int64_t tokens,
+                                 int64_t weight_rows, int64_t depth) const {
+  return cuda::prefers_blas(dtype, encoding, tokens, weight_rows, depth, properties_);
 }
 
 bool KernelBackend::prefers_sdpa(DType dtype, int64_t rows, int head_dim) const {

@@ -20,20 +20,48 @@ bool rotates_in_chunks(const AttentionArgs& args);
 int norm_threads(const NormArgs& args, int elements_per_load, int loads_per_thread,
                  const DeviceProperties& device);
 
-enum class LinearKernel { kGemv, kSkinny, kTiled, kSimple };
+// The tokens from `begin` to `end`, and the row at which their weights start. It may be empty.
+struct alignas(16) TokenTile {
+  int32_t first_row, begin, end;
+};
+
+// What the linear kernels compute. Their tokens come in tiles of at most the plan's `block_tokens`:
+// in order and all with the same weights, or as a table says that an earlier kernel wrote.
+struct Product : LinearArgs {
+  int tile_count = 0;
+  const TokenTile* tiles = nullptr;  // optional, [tile_count]; then there is no norm and no bias
+  const int32_t* sources = nullptr;  // optional, with `tiles`: each token's row of x
+};
+
+enum class LinearKernel { kGemv, kQuantizedGemv, kSkinny, kTiled, kSimple };
+
+inline constexpr int kSimpleTokens = 4;
+// As many as an SM has registers for.
+inline constexpr int kQuantizedGemvThreads = 512;
+// With codes, a skinny block has this many rows and at most as many tokens. Beyond the tokens of
+// one tensor-core instruction, a norm redone in each block would cost more than decoding does.
+inline constexpr int kQuantizedSkinnySide = 32, kQuantizedNormTokens = 8;
 
 struct LinearPlan {
   LinearKernel kernel;
-  bool separate_norm;  // the norm is a launch of its own, into scratch
-  // For kSkinny and kTiled:
-  int block_rows = 0;    // weight rows for each block
-  int block_tokens = 0;  // tokens for each block
-  int split_depth = 0;   // for kSkinny: the depth for each block
+  bool separate_norm;    // the norm is a launch of its own, into scratch
+  int block_tokens = 1;  // tokens for each block
+  int block_rows = 0;    // weight rows for each block; kGemv and kSimple have their own
+  int split_depth = 0;   // the depth for each kSkinny block, or for each sweep of kQuantizedGemv
 };
 
 LinearPlan plan_linear(const LinearArgs& args, const DeviceProperties& device);
-bool prefers_blas(DType dtype, int64_t tokens, int64_t weight_rows, int64_t depth,
-                  const DeviceProperties& device);
+bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t weight_rows,
+                  int64_t depth, const DeviceProperties& device);
+
+struct ExpertsPlan {
+  LinearPlan into, down;  // with the same `block_tokens`
+  int tile_count;         // enough for any routing
+};
+
+// The tokens of `into` and `down` are all the tokens' choices.
+ExpertsPlan plan_experts(const ExpertsArgs& args, const LinearArgs& into, const LinearArgs& down,
+                         const DeviceProperties& device);
 
 enum class AttentionKernel { kDecode, kFlash, kSimple, kNone };
 

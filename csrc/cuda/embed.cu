@@ -3,6 +3,7 @@
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/number.cuh"
 #include "cuda/primitives/threads.cuh"
+#include "cuda/weights.cuh"
 
 namespace fastinf::cuda {
 namespace {
@@ -10,9 +11,12 @@ namespace {
 constexpr int kThreads = 256;
 
 template <typename T>
-FASTINF_DEVICE float look_up(const Lookup& lookup, int64_t token, int column) {
+FASTINF_DEVICE float look_up(const Lookup& lookup, int64_t token, int width, int column) {
   const int64_t id = lookup.ids ? lookup.ids[token] : token;
-  return 0 <= id && id < lookup.rows ? to_float(row_of<T>(lookup.table, id)[column]) : NAN;
+  if (id < 0 || id >= lookup.rows) return NAN;
+  if (lookup.table.encoding == Encoding::kPlain)
+    return to_float(row_of<T>(lookup.table, id)[column]);
+  return round_to<T>(WeightRow<T, Encoding::kInt8>(lookup.table, width, id)[column]);
 }
 
 template <typename T>
@@ -23,10 +27,11 @@ __global__ void __launch_bounds__(kThreads)
   ptx::launch_dependents();
   ptx::wait_for_previous_kernel();
   if (column >= args.width) return;
-  float value = look_up<T>(args.words, token, column) * args.scale;
-  if (args.types.table.data) value = round_to<T>(value) + look_up<T>(args.types, token, column);
+  float value = look_up<T>(args.words, token, args.width, column) * args.scale;
+  if (args.types.table.data)
+    value = round_to<T>(value) + look_up<T>(args.types, token, args.width, column);
   if (args.positions.table.data) {
-    value = round_to<T>(value) + look_up<T>(args.positions, token, column);
+    value = round_to<T>(value) + look_up<T>(args.positions, token, args.width, column);
   }
   row_of<T>(args.out, token)[column] = from_float<T>(value);
 }

@@ -5,17 +5,29 @@
 #include <string>
 
 #include "cuda/dispatch.h"
+#include "cuda/experts/routing.h"
 
 namespace fastinf::cuda {
 
 void launch_norm(const NormArgs& args, const Context& context);
 
-void launch_gemv(const LinearArgs& args, const Context& context);
-ScratchSize skinny_gemm_scratch(const LinearArgs& args, const LinearPlan& plan);
-void launch_skinny_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);
-void launch_tiled_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context);
-void launch_simple_linear(const LinearArgs& args, const Context& context);
+ScratchSize linear_scratch(const LinearArgs& args, const DeviceProperties& device);
+void launch_linear(LinearArgs args, Context context);
+void launch_product(const Product& args, const LinearPlan& plan, const Context& context);
+void launch_gemv(const Product& args, const Context& context);
+void launch_quantized_gemv(const Product& args, const LinearPlan& plan, const Context& context);
+ScratchSize skinny_gemm_scratch(const Product& args, const LinearPlan& plan);
+void launch_skinny_gemm(const Product& args, const LinearPlan& plan, const Context& context);
+void launch_tiled_gemm(const Product& args, const LinearPlan& plan, const Context& context);
+void launch_simple_linear(const Product& args, const Context& context);
 void launch_epilogue(const EpilogueArgs& args, const Context& context);
+void launch_dequantize(const DequantizeArgs& args, const Context& context);
+
+ScratchSize experts_scratch(const ExpertsArgs& args, const DeviceProperties& device);
+void launch_experts(const ExpertsArgs& args, const Context& context);
+void launch_route(const ExpertsArgs& args, const Routing& routing, const Context& context);
+void launch_combine(const ExpertsArgs& args, const Choice* choices, const Matrix& results,
+                    const Context& context);
 
 ScratchSize decode_attention_scratch(const AttentionArgs& args, const AttentionPlan& plan);
 void launch_decode_attention(const AttentionArgs& args, const AttentionPlan& plan,
@@ -39,6 +51,20 @@ template <typename Body>
 void with_half_dtype(DType dtype, Body&& body) {
   if (dtype == DType::kFloat16) return body.template operator()<Float16>();
   body.template operator()<BFloat16>();
+}
+
+// Calls `body.operator()<encoding>()`, for a weight that is not plain.
+template <typename Body>
+void with_codes(const Weight& weight, Body&& body) {
+  if (weight.encoding == Encoding::kInt8) return body.template operator()<Encoding::kInt8>();
+  body.template operator()<Encoding::kInt4>();
+}
+
+// The same for any weight.
+template <typename Body>
+void with_encoding(const Weight& weight, Body&& body) {
+  if (weight.encoding == Encoding::kPlain) return body.template operator()<Encoding::kPlain>();
+  with_codes(weight, body);
 }
 
 // Calls `body.operator()<value>()`, where `value` is one of `kOptions`.

@@ -28,6 +28,25 @@ FASTINF_DEVICE RowStats row_stats(const Norm& norm, int width, ForEachValue for_
   return {mean, ptx::rsqrt(fmaf(sum(squares), share, norm.eps))};
 }
 
+// The statistics of a row of whole chunks, by the whole block, if there is a norm. It takes
+// kBlockStatsFloats of shared memory.
+inline constexpr int kBlockStatsFloats = 2 * BlockSum::kFloatsPerCall;
+
+template <typename T>
+FASTINF_DEVICE RowStats block_stats(const Norm& norm, const T* x, int width, float* shared) {
+  constexpr int kSize = kPerChunk<T>;
+  if (norm.kind == NormKind::kNone) return {};
+  const auto for_each_value = [&](auto visit) {
+#pragma unroll 2
+    for (int k = thread_id() * kSize; k < width; k += thread_count() * kSize) {
+      const auto piece = Packed<T>::load(x + k);
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) visit(piece[i]);
+    }
+  };
+  return row_stats(norm, width, for_each_value, BlockSum(shared));
+}
+
 // For one block to call before its wait: the parameters are cold, and all blocks need them at once.
 template <typename T>
 FASTINF_DEVICE void prefetch_norm(const Norm& norm, int64_t width) {

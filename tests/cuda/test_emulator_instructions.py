@@ -20,6 +20,7 @@ MMAS = {
 FUNCTIONS = [
     *("f16_to_float", "float_to_f16", "floats_to_f16x2", "floats_to_bf16x2"),
     *("exp2", "reciprocal", "rsqrt", "sincos_pi", "permute_bytes", "shuffle", "shuffle_xor"),
+    *("and_or", "fma_f16x2", "fma_bf16x2"),
 ]
 
 
@@ -161,6 +162,30 @@ def test_permute_bytes(apply):
     assert torch.equal(permuted.view(torch.uint8)[:, :4], data.gather(1, picks))
 
 
+def test_and_or(apply):
+    value, mask, bits = torch.randint(2**31, (3, 32), dtype=torch.int32)
+    assert torch.equal(apply("and_or", value, mask, bits)[:, 0], value & mask | bits)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype"), [("fma_f16x2", torch.float16), ("fma_bf16x2", torch.bfloat16)]
+)
+def test_paired_fma_rounds_once(apply, function, dtype):
+    def fma(*operands):
+        pairs = (x.to(dtype).view(torch.int32) for x in operands)
+        return apply(function, *pairs).view(dtype)[:, :2].flatten()
+
+    # Products and sums of 8-bit integers are exact in float32, so torch too rounds them once.
+    a, b, c = torch.randint(-128, 128, (3, 1024)).float()
+    assert_same(fma(a, b, c), (a * b + c).to(dtype))
+
+    # This product is a tie, and the least of subnormals decides it, which float32 would drop.
+    eps, least = torch.finfo(dtype).eps, torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    signs, ones = torch.tensor([1.0, -1.0]).repeat(32), torch.ones(64)
+    expected = 1024 * (1.5 + 1.5 * eps + signs * eps / 2)
+    assert_same(fma(1536 * ones, (1 + eps) * ones, least * signs), expected.to(dtype))
+
+
 def test_shuffles(apply):
     values, lanes = torch.randperm(32).int(), torch.randint(64, (32,)).int()
     assert torch.equal(apply("shuffle", values, lanes)[:, 0], values[lanes % 32])
@@ -174,7 +199,7 @@ def test_sm75_refuses_newer_instructions(native, probe, apply):
     for instruction in (1, 2):
         with pytest.raises(native.KernelError, match=r"mma_m16n8k16.* needs sm_80"):
             probe("mma", operands, instruction, arch=75)
-    for function in ("floats_to_f16x2", "floats_to_bf16x2"):
+    for function in ("floats_to_f16x2", "floats_to_bf16x2", "fma_bf16x2"):
         with pytest.raises(native.KernelError, match=rf"{function}.* needs sm_80"):
             apply(function, torch.zeros(32), arch=75)
     with pytest.raises(native.KernelError, match=r"cp_async.* needs sm_80"):

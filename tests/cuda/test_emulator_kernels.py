@@ -12,18 +12,33 @@ from emulator import trace
 
 from fastinf import ops
 from fastinf.ops._kernels import Kernels, max_recorded_tokens, record
+from fastinf.ops._quantized import ENCODINGS, Quantized
 
 CPU = torch.device("cpu")
 KERNELS = Path(__file__).parents[2] / "csrc/cuda"
 TOKENS = [1, 2, 8, 16, 33, 64, 300, 1100]
 
 
-def linear(tokens, features=32, depth=64, dtype=torch.float16, **options):
+def weight_of(rows, depth, encoding=None, dtype=torch.float16):
+    """Its values do not matter."""
+    if encoding:
+        return Quantized.empty(rows, depth, encoding, CPU)
+    return torch.ones(rows, depth, dtype=dtype)
+
+
+def linear(tokens, features=32, depth=64, encoding=None, weight=None, **options):
     """Recorded, so that it never goes to BLAS."""
-    x = torch.ones(tokens, depth, dtype=dtype)
-    weight = torch.ones(features * (2 if options.get("gated") else 1), depth, dtype=dtype)
+    x = torch.ones(tokens, depth, dtype=torch.float16)
+    if weight is None:
+        weight = weight_of(features * (2 if options.get("gated") else 1), depth, encoding)
     out = x.new_empty(tokens, features)
     record(CPU, lambda kernels: kernels.linear(out, x, weight, **options))()
+
+
+def experts(logits, into, down):
+    x = torch.ones(len(logits), into.shape[1], dtype=torch.float16)
+    routing = {"top_k": 2, "renormalize": True, "activation": "silu"}
+    Kernels(CPU).experts(torch.empty_like(x), x, logits.half(), into, down, **routing)
 
 
 def attention(lengths, head_dim=64, group=2, dtype=torch.float16, cache=None, **options):
@@ -61,6 +76,9 @@ def test_small_cases_reach_every_kernel(emulate, arch):
         for tokens in TOKENS:
             linear(tokens)
         linear(5, depth=7)
+        linear(1, encoding="int4")
+        Kernels(CPU).dequantize(torch.empty(2, 8), weight_of(2, 8, "int8"))
+        experts(torch.ones(3, 2), weight_of(32, 8), weight_of(16, 8))
         ops.linear(torch.ones(TOKENS[-1], 7), torch.ones(2, 7), activation="relu")
         attention([1], cache=dense_cache([5], 1, 64))
         attention([70], rotary=ops.Rotary(torch.ones(32)))
@@ -81,14 +99,49 @@ def test_small_cases_reach_every_kernel(emulate, arch):
 
 
 @pytest.mark.parametrize("arch", [75, 80])
-def test_gemms_have_no_bank_conflicts(emulate, arch):
+@pytest.mark.parametrize("encoding", [None, *ENCODINGS])
+def test_gemms_have_no_bank_conflicts(emulate, arch, encoding):
     launches = []
     for sm_count in (1, 1000):  # for the largest tiles and for the smallest
         with trace(emulate(arch=arch, sm_count=sm_count)) as more:
-            for tokens in TOKENS:
-                linear(tokens, depth=200)
+            for tokens in [130] if encoding else TOKENS:
+                linear(tokens, depth=200, encoding=encoding)
         launches += more
     assert_no_conflicts(launches, "tiled_gemm")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("sm_count", [1, 132])
+@pytest.mark.parametrize(
+    ("tokens", "features", "depth"), [(1, 203, 1056), (1, 12, 17408), (8, 32, 1056), (32, 32, 160)]
+)
+def test_decoding_reads_each_code_once(emulate, encoding, sm_count, tokens, features, depth):
+    weight = weight_of(2 * features, depth, encoding)
+    with trace(emulate(sm_count=sm_count), watch=[weight.codes]) as launches:
+        linear(tokens, features, depth, weight=weight, gated=True, norm=ops.Norm("rms"))
+    assert launches[-1].watched_bytes == [weight.codes.nbytes]
+    assert len(launches) == (1 if tokens <= 8 else 2)
+
+
+@pytest.mark.parametrize("encoding", [None, *ENCODINGS])
+@pytest.mark.parametrize(
+    ("tokens", "kernel"),
+    [(1, "gemv"), (6, "skinny_gemm"), (60, "skinny_gemm"), (140, "tiled_gemm")],
+)
+def test_experts_read_the_chosen_weights_once_and_no_others(emulate, encoding, tokens, kernel):
+    count, width, idle = 8, 64, [0, 5]
+    busy = torch.tensor([expert for expert in range(count) if expert not in idle])
+    logits = torch.zeros(tokens, count)
+    logits.scatter_(1, busy[torch.arange(2 * tokens).view(-1, 2) % len(busy)], 1)
+    weights = [weight_of(count * rows, width, encoding) for rows in (2 * width, width)]
+    parts = [part for w in weights for part in (w.codes if encoding else w).chunk(count)]
+    with trace(emulate(), watch=parts) as launches:
+        experts(logits, *weights)
+    names = [launch.name.removeprefix("quantized_") for launch in launches]
+    assert names == ["route", kernel, kernel, "combine"]
+    read = torch.tensor([launch.watched_bytes for launch in launches]).sum(0)
+    chosen = logits.any(0).repeat(2)
+    assert read.tolist() == [p.nbytes * bool(c) for p, c in zip(parts, chosen, strict=True)]
 
 
 @pytest.mark.parametrize("arch", [75, 80])
@@ -177,3 +230,10 @@ def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
 def test_a_pass_is_recorded_only_while_no_product_prefers_blas(emulate, shape, dtype, expected):
     emulate(arch=90, sm_count=132)
     assert max_recorded_tokens(torch.zeros((), dtype=dtype).expand(shape), dtype) == expected
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.bfloat16, 256), (torch.float32, 16)])
+def test_codes_stay_with_our_kernels_for_longer(emulate, dtype, expected):
+    emulate(arch=90, sm_count=132)
+    weight = Quantized.empty(28672, 4096, "int4", CPU)
+    assert max_recorded_tokens(weight, dtype) == expected

@@ -41,6 +41,25 @@ inline uint16_t round_to_bf16(float value) {
   return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// For 16-bit operands, whose product is exact. Rounded to odd, the sum still shows which side of a
+// tie it lies on, so that rounding it again to 16 bits is as if it had been rounded once.
+inline float fma_to_odd(double a, double b, double c) {
+  const double product = a * b, sum = product + c, part = sum - product;
+  const float near = static_cast<float>(sum);
+  const double rest = (sum - near) + ((product - (sum - part)) + (c - part));
+  if (rest == 0 || !std::isfinite(near) || std::bit_cast<uint32_t>(near) % 2) return near;
+  return std::nextafter(near, rest > 0 ? INFINITY : -INFINITY);
+}
+
+template <auto kWiden, auto kRound>
+uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto widen = [&](uint32_t pair) { return kWiden(pair >> shift & 0xffff); };
+    return uint32_t{kRound(fma_to_odd(widen(a), widen(b), widen(c)))} << shift;
+  };
+  return half(0) | half(16);
+}
+
 inline float flush_subnormal(float value) {
   return std::abs(value) < std::numeric_limits<float>::min() ? std::copysign(0.0f, value) : value;
 }

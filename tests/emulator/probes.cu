@@ -58,6 +58,9 @@ __global__ void function(Chunk* out, const Chunk* in, int which) {
   if (which == 8) *result = ptx::permute_bytes(a, b, c);
   if (which == 9) *result = ptx::shuffle(a, b);
   if (which == 10) *result = ptx::shuffle_xor(a, b);
+  if (which == 11) *result = ptx::and_or(a, b, c);
+  if (which == 12) *result = ptx::fma_f16x2(a, b, c);
+  if (which == 13) *result = ptx::fma_bf16x2(a, b, c);
 }
 
 // Reverses each of two rounds of chunks, through one buffer that async copies fill.

@@ -1,7 +1,5 @@
-// What every linear kernel does with its fp32 products, and how it finds its weight rows.
+// What every linear kernel does with its fp32 products.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/primitives/number.cuh"
 #include "ops/linear.h"
@@ -58,21 +56,5 @@ class Outputs {
  private:
   Packed<T, kSize> bias_, up_bias_, residual_;
 };
-
-// Weight rows come in bands of `rows`. A band makes as many features, or half as many when gated:
-// then its first half are gate rows and its second half their partners.
-constexpr int band_features(const Epilogue& epilogue, int rows) {
-  return epilogue.gated ? rows / 2 : rows;
-}
-
-// Rows past the last feature repeat it, so that loads need no guard; their products are dropped.
-template <typename T, int kBandRows>
-FASTINF_DEVICE const T* band_row(const LinearArgs& args, int band, int row) {
-  const int features = static_cast<int>(args.features);
-  const int each = band_features(args.epilogue, kBandRows);
-  const bool partner = row >= each;
-  const int feature = std::min(band * each + (partner ? row - each : row), features - 1);
-  return row_of<T>(args.weight, partner ? features + feature : feature);
-}
 
 }  // namespace fastinf::cuda

@@ -6,6 +6,7 @@
 // norm, which costs less than a launch.
 #include "cuda/launchers.h"
 #include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/operands.cuh"
 #include "cuda/normalize.cuh"
 #include "cuda/primitives/launch.cuh"
 
@@ -17,30 +18,30 @@ constexpr int kLoads = 8;
 constexpr int kRoundBytes = kMaxThreads * kLoads * sizeof(Chunk);
 // A band has as many rows as one round of loads covers. Only the smallest ever needs more rounds.
 constexpr int kMinRows = 2;
-constexpr int kStatsFloats = 2 * BlockSum::kFloatsPerCall;
 
 template <typename T, int kRows>
-__global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const LinearArgs args) {
+__global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const Product args) {
   constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
-  const int band = blockIdx.x, token = blockIdx.y;
+  ptx::launch_dependents();
+  const TokenTile tile = take_tile<1>(args, blockIdx.y);
+  const int band = blockIdx.x, token = tile.begin;
   const int depth = static_cast<int>(args.depth);
   const int first = thread_id() * kSize, step = thread_count() * kSize;
-  const T* x = row_of<T>(args.x, token);
+  const T* x = row_of<T>(args.x, input_row(args, tile, token));
   float* shared = static_cast<float*>(ptx::shared_memory());
 
   Packed<T> weights[kPieces][kRows] = {};
   const auto load_weights = [&](int k) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const T* source = band_row<T, kRows>(args, band, row) + k;
+      const auto source = band_row<T, Encoding::kPlain, kRows>(args, tile, band, row);
 #pragma unroll
       for (int p = 0; p < kPieces; ++p) {
-        if (k + p * step < depth) weights[p][row] = {ptx::load_streaming(source + p * step)};
+        if (k + p * step < depth) weights[p][row] = {source.load(k + p * step).bits};
       }
     }
   };
 
-  ptx::launch_dependents();
   load_weights(first);
   if (blockIdx.x == 0) prefetch_norm<T>(args.norm, args.depth);
   ptx::wait_for_previous_kernel();
@@ -52,18 +53,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const LinearArgs a
   if (writes) output = {args.epilogue, args.features, token, feature};
 
   const bool normed = args.norm.kind != NormKind::kNone;
-  RowStats stats{};
-  if (normed) {
-    const auto for_each_value = [&](auto visit) {
-#pragma unroll 2
-      for (int k = first; k < depth; k += step) {
-        const auto piece = Packed<T>::load(x + k);
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) visit(piece[i]);
-      }
-    };
-    stats = row_stats(args.norm, depth, for_each_value, BlockSum(shared));
-  }
+  const RowStats stats = block_stats(args.norm, x, depth, shared);
 
   float sums[kRows] = {};
   for (int k = first; k < depth; k += kPieces * step) {
@@ -90,7 +80,7 @@ __global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const LinearArgs a
     if (kRows > kMinRows) break;
   }
 
-  float* partials = shared + kStatsFloats;  // [warps][kRows]
+  float* partials = shared + kBlockStatsFloats;  // [warps][kRows]
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     sums[row] = warp_sum(sums[row]);
@@ -109,19 +99,19 @@ __global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const LinearArgs a
 }
 
 template <typename T, int kRows>
-void launch_with(const LinearArgs& args, const Context& context) {
+void launch_with(const Product& args, const Context& context) {
   const int64_t warp_depth = kWarpSize * kPerChunk<T> * (kLoads / kRows);
   const int warps = std::min<int64_t>(ceil_div(args.depth, warp_depth), kMaxThreads / kWarpSize);
   const LaunchShape shape{
-      {ceil_div(args.features, band_features(args.epilogue, kRows)), args.tokens},
+      {ceil_div(args.features, band_features(args.epilogue, kRows)), args.tile_count},
       warps * kWarpSize,
-      (kStatsFloats + warps * kRows) * int{sizeof(float)}};
+      (kBlockStatsFloats + warps * kRows) * int{sizeof(float)}};
   launch("gemv", gemv_kernel<T, kRows>, shape, context, args);
 }
 
 }  // namespace
 
-void launch_gemv(const LinearArgs& args, const Context& context) {
+void launch_gemv(const Product& args, const Context& context) {
   int rows = kLoads;
   while (rows > kMinRows && args.depth * size_of(args.dtype) * rows > kRoundBytes) rows /= 2;
   with_dtype(args.dtype, [&]<typename T> {

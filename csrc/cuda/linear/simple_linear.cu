@@ -1,60 +1,62 @@
-// The linear layer for any depth, alignment and dtype, on CUDA cores.
+// The linear layer for any depth, alignment, dtype and encoding, on CUDA cores.
 //
 // A warp takes one feature for kTokens tokens, and its lanes share out the depth.
 #include "cuda/launchers.h"
 #include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/operands.cuh"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/threads.cuh"
 
 namespace fastinf::cuda {
 namespace {
 
-constexpr int kWarps = 4, kTokens = 4;
+constexpr int kWarps = 4, kTokens = kSimpleTokens;
 
-template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize) simple_linear_kernel(const LinearArgs args) {
-  const int tokens = static_cast<int>(args.tokens), token_blocks = ceil_div(tokens, kTokens);
-  const int feature = blockIdx.x / token_blocks * kWarps + warp_id();
-  const int first_token = blockIdx.x % token_blocks * kTokens;
+template <typename T, Encoding kEncoding>
+__global__ void __launch_bounds__(kWarps* kWarpSize) simple_linear_kernel(const Product args) {
+  const int feature = blockIdx.x / args.tile_count * kWarps + warp_id();
   ptx::launch_dependents();
   ptx::wait_for_previous_kernel();
-  if (feature >= args.features) return;
+  const TokenTile tile = take_tile<kTokens>(args, blockIdx.x % args.tile_count);
+  if (feature >= args.features || tile.begin == tile.end) return;
 
-  const T* weights = row_of<T>(args.weight, feature);
-  const T* partners =
-      args.epilogue.gated ? row_of<T>(args.weight, args.features + feature) : weights;
+  const int depth = static_cast<int>(args.depth), row = tile.first_row + feature;
+  const WeightRow<T, kEncoding> weights(args.weight, depth, row);
+  const WeightRow<T, kEncoding> partners(args.weight, depth,
+                                         args.epilogue.gated ? row + args.features : row);
+  const T* inputs[kTokens];
+#pragma unroll
+  for (int t = 0; t < kTokens; ++t) {
+    inputs[t] = row_of<T>(args.x, input_row(args, tile, tile.begin + t));
+  }
   float products[kTokens] = {}, ups[kTokens] = {};
 #pragma unroll 4
-  for (int k = lane_id(); k < args.depth; k += kWarpSize) {
-    const float weight = to_float(weights[k]), partner = to_float(partners[k]);
+  for (int k = lane_id(); k < depth; k += kWarpSize) {
+    const float weight = weights[k], partner = partners[k];
 #pragma unroll
     for (int t = 0; t < kTokens; ++t) {
-      const float x = to_float(row_of<T>(args.x, std::min(first_token + t, tokens - 1))[k]);
+      const float x = to_float(inputs[t][k]);
       products[t] = fmaf(weight, x, products[t]);
       ups[t] = fmaf(partner, x, ups[t]);
     }
   }
 
-  Floats<1> product{}, up{};
-#pragma unroll
-  for (int t = 0; t < kTokens; ++t) {
-    products[t] = warp_sum(products[t]);
-    ups[t] = warp_sum(ups[t]);
-    if (t == lane_id()) product[0] = products[t], up[0] = ups[t];
-  }
-  const int token = first_token + lane_id();
-  if (lane_id() >= kTokens || token >= tokens) return;
+  constexpr int kLanes = kWarpSize / kTokens;
+  const float product = warp_sums(products), up = warp_sums(ups);
+  const int token = tile.begin + lane_id() / kLanes;
+  if (lane_id() % kLanes > 0 || token >= tile.end) return;
   Outputs<T, 1>(args.epilogue, args.features, token, feature)
-      .store(args.epilogue, row_of<T>(args.out, token) + feature, product, up);
+      .store(args.epilogue, row_of<T>(args.out, token) + feature, {product}, {up});
 }
 
 }  // namespace
 
-void launch_simple_linear(const LinearArgs& args, const Context& context) {
-  const LaunchShape shape{{ceil_div(args.features, kWarps) * ceil_div(args.tokens, kTokens)},
-                          kWarps * kWarpSize};
+void launch_simple_linear(const Product& args, const Context& context) {
+  const LaunchShape shape{{ceil_div(args.features, kWarps) * args.tile_count}, kWarps * kWarpSize};
   with_dtype(args.dtype, [&]<typename T> {
-    launch("simple_linear", simple_linear_kernel<T>, shape, context, args);
+    with_encoding(args.weight, [&]<Encoding kEncoding> {
+      launch("simple_linear", simple_linear_kernel<T, kEncoding>, shape, context, args);
+    });
   });
 }
 

@@ -3,8 +3,10 @@
 // A block takes kSide tokens by kSide weight rows, and walks the depth 64 at a time through a ring
 // of swizzled stages that cp.async fills. A warp takes half of the tokens and a band of 32 rows.
 // At the end it passes its products through shared memory, so that the epilogue moves whole chunks.
+// Codes pass through registers instead, a stage ahead, and enter the ring as plain weights.
 #include "cuda/launchers.h"
 #include "cuda/linear/epilogue.cuh"
+#include "cuda/linear/operands.cuh"
 #include "cuda/primitives/launch.cuh"
 #include "cuda/primitives/mma.cuh"
 #include "cuda/primitives/shared_tile.cuh"
@@ -27,14 +29,14 @@ struct Products {
 };
 
 template <typename T, int kSize>
-FASTINF_DEVICE void write_products(const LinearArgs& args, const Products& products, int band,
-                                   int first_token) {
+FASTINF_DEVICE void write_products(const Product& args, const Products& products, int band,
+                                   int first_token, int end) {
   const int each = band_features(args.epilogue, kBandRows);
 #pragma unroll 1
   for (int item = lane_id() * kSize; item < 16 * each; item += kWarpSize * kSize) {
     const int local = item / each, row = item % each;
     const int token = first_token + local, feature = band * each + row;
-    if (token >= args.tokens || feature >= args.features) continue;
+    if (token >= end || feature >= args.features) continue;
     Floats<kSize> values, up;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
@@ -46,49 +48,118 @@ FASTINF_DEVICE void write_products(const LinearArgs& args, const Products& produ
   }
 }
 
+// A thread's share of copying kSide rows of 16-bit elements into each stage in turn.
 template <typename T, int kSide>
-__global__ void __launch_bounds__(2 * kSide)
-    tiled_gemm_kernel(const LinearArgs args, bool chunked_output) {
+class RowCopier {
+  static constexpr int kStep = 2 * kSide / kRowChunks, kCopies = kSide / kStep;
+
+ public:
+  template <typename RowAt>
+  FASTINF_DEVICE RowCopier(RowAt row_at, int depth) : depth_(depth) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) rows_[i] = row_at(thread_id() / kRowChunks + i * kStep);
+  }
+
+  FASTINF_DEVICE void fill(Tile tile, int begin) const {
+    const int row = thread_id() / kRowChunks, chunk = thread_id() % kRowChunks;
+    const bool valid = begin + chunk * 8 < depth_;
+    const int k = valid ? begin + chunk * 8 : 0;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      copy_or_zero(tile.at(row + i * kStep, chunk), rows_[i].address(k), valid);
+    }
+  }
+
+ private:
+  WeightRow<T, Encoding::kPlain> rows_[kCopies];
+  int depth_;
+};
+
+// The same for codes. One stage in registers is too little to cover memory's latency, so L2 is
+// asked for later ones.
+template <typename T, Encoding kEncoding, int kSide>
+class RowDecoder {
+  using Loaded = Codes<T, kEncoding>;
+  static constexpr int kPieces = Loaded::kColumns / 8, kLanes = kRowChunks / kPieces;
+  static constexpr int kStep = 2 * kSide / kLanes, kCopies = kSide / kStep;
+  static constexpr int kPrefetchDepth = 8 * kStageDepth;
+
+ public:
+  template <typename RowAt>
+  FASTINF_DEVICE RowDecoder(RowAt row_at, int depth) : depth_(depth) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) rows_[i] = row_at(thread_id() / kLanes + i * kStep);
+    load(0);
+  }
+
+  FASTINF_DEVICE void fill(Tile tile, int begin) {
+    const int row = thread_id() / kLanes, chunk = thread_id() % kLanes * kPieces;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+#pragma unroll
+      for (int p = 0; p < kPieces; ++p) {
+        ptx::store_shared(tile.at(row + i * kStep, chunk + p), held_[i].halves(p));
+      }
+    }
+    load(begin + kStageDepth);
+  }
+
+ private:
+  // Past the depth the last codes stay. They are finite, and the inputs there are zero.
+  FASTINF_DEVICE void load(int begin) {
+    const int k = begin + thread_id() % kLanes * Loaded::kColumns;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (k < depth_) held_[i] = rows_[i].load(k);
+      if (k + kPrefetchDepth < depth_) rows_[i].prefetch(k + kPrefetchDepth);
+    }
+  }
+
+  WeightRow<T, kEncoding> rows_[kCopies];
+  Loaded held_[kCopies] = {};
+  int depth_;
+};
+
+template <typename T, Encoding kEncoding, int kSide>
+__global__ void __launch_bounds__(2 * kSide, 256 / kSide)
+    tiled_gemm_kernel(const Product args, bool chunked_output) {
   constexpr int kBands = kSide / kBandRows, kBlocksM = kSide / 32;
-  constexpr int kCopyRows = 2 * kSide / kRowChunks, kCopies = kSide / kCopyRows;
   const int stages = stage_count(ptx::arch());
-  const int depth = static_cast<int>(args.depth), tokens = static_cast<int>(args.tokens);
+  const int depth = static_cast<int>(args.depth);
   const int warp_band = warp_id() % kBands, warp_half = warp_id() / kBands;
 
-  const int token_tiles = ceil_div(tokens, kSide), row_tiles = gridDim.x / token_tiles;
+  const int token_tiles = args.tile_count, row_tiles = gridDim.x / token_tiles;
   const int group = blockIdx.x / row_tiles / kGroupTiles * kGroupTiles;
   const int group_size = std::min(token_tiles - group, int{kGroupTiles});
   const int in_group = blockIdx.x - group * row_tiles;
-  const int first_token = (group + in_group % group_size) * kSide;
   const int first_band = in_group / group_size * kBands;
+  ptx::launch_dependents();
+  const TokenTile tile = take_tile<kSide>(args, group + in_group % group_size);
+  if (tile.begin == tile.end) return;
 
   Chunk* shared = static_cast<Chunk*>(ptx::shared_memory());
   const auto inputs = [&](int stage) { return Tile{shared + 2 * stage * kSide * kRowChunks}; };
   const auto weights = [&](int stage) { return Tile{inputs(stage).chunks + kSide * kRowChunks}; };
 
-  const int copy_row = thread_id() / kRowChunks, copy_chunk = thread_id() % kRowChunks;
-  const T *input_rows[kCopies], *weight_rows[kCopies];
-#pragma unroll
-  for (int i = 0; i < kCopies; ++i) {
-    const int row = copy_row + i * kCopyRows;
-    input_rows[i] = row_of<T>(args.x, std::min(first_token + row, tokens - 1));
-    weight_rows[i] = band_row<T, kBandRows>(args, first_band + row / kBandRows, row % kBandRows);
-  }
+  const auto weight_row = [&](int row) {
+    return band_row<T, kEncoding, kBandRows>(args, tile, first_band + row / kBandRows,
+                                             row % kBandRows);
+  };
+  const auto token_row = [&](int row) {
+    return WeightRow<T, Encoding::kPlain>({args.x}, depth, input_row(args, tile, tile.begin + row));
+  };
+  std::conditional_t<kEncoding == Encoding::kPlain, RowCopier<T, kSide>,
+                     RowDecoder<T, kEncoding, kSide>>
+      weight_rows(weight_row, depth);
+  const RowCopier<T, kSide> input_rows(token_row, depth);
   const auto fill = [&](int stage, int begin) {
-    const bool valid = begin + copy_chunk * 8 < depth;
-    const int k = valid ? begin + copy_chunk * 8 : 0;
     if (begin < depth) {
-#pragma unroll
-      for (int i = 0; i < kCopies; ++i) {
-        const int row = copy_row + i * kCopyRows;
-        copy_or_zero(inputs(stage).at(row, copy_chunk), input_rows[i] + k, valid);
-        copy_or_zero(weights(stage).at(row, copy_chunk), weight_rows[i] + k, valid);
-      }
+      input_rows.fill(inputs(stage), begin);
+      weight_rows.fill(weights(stage), begin);
     }
     commit_copies();
   };
 
-  ptx::launch_dependents();
   ptx::wait_for_previous_kernel();
   for (int stage = 0; stage < stages - 1; ++stage) fill(stage, stage * kStageDepth);
 
@@ -112,6 +183,12 @@ __global__ void __launch_bounds__(2 * kSide)
     stage = stage + 1 == stages ? 0 : stage + 1;
   }
 
+  float scales[kBandRows / 8][2];
+#pragma unroll
+  for (int i = 0; i < kBandRows / 4; ++i) {
+    const int row = warp_band * kBandRows + i / 2 * 8 + 2 * quad_slot() + i % 2;
+    scales[i / 2][i % 2] = weight_row(row).scale();
+  }
   await_copies<0>();
   Products& products = static_cast<Products*>(ptx::shared_memory())[warp_id()];
 #pragma unroll 1
@@ -124,36 +201,39 @@ __global__ void __launch_bounds__(2 * kSide)
       for (int n = 0; n < kBandRows / 8; ++n) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          products.value[quad_id() + i / 2 * 8][8 * n + 2 * quad_slot() + i % 2] = sums[m][n][i];
+          products.value[quad_id() + i / 2 * 8][8 * n + 2 * quad_slot() + i % 2] =
+              sums[m][n][i] * scales[n][i % 2];
         }
       }
     }
     ptx::sync_warp();
     const int band = first_band + warp_band,
-              token = first_token + (warp_half * kBlocksM + block) * 16;
-    chunked_output ? write_products<T, 8>(args, products, band, token)
-                   : write_products<T, 1>(args, products, band, token);
+              token = tile.begin + (warp_half * kBlocksM + block) * 16;
+    chunked_output ? write_products<T, 8>(args, products, band, token, tile.end)
+                   : write_products<T, 1>(args, products, band, token, tile.end);
     ptx::sync_warp();
   }
 }
 
-template <typename T, int kSide>
-void launch_with(const LinearArgs& args, const Context& context) {
+template <typename T, Encoding kEncoding, int kSide>
+void launch_with(const Product& args, const Context& context) {
   const int64_t row_tiles = ceil_div(args.features, band_features(args.epilogue, kSide));
   const LaunchShape shape{
-      {row_tiles * ceil_div(args.tokens, kSide)},
+      {row_tiles * args.tile_count},
       2 * kSide,
       stage_count(context.device.arch) * 2 * kSide * kRowChunks * int{sizeof(Chunk)}};
-  launch("tiled_gemm", tiled_gemm_kernel<T, kSide>, shape, context, args,
+  launch("tiled_gemm", tiled_gemm_kernel<T, kEncoding, kSide>, shape, context, args,
          is_chunked(args.out, args.epilogue, args.dtype, args.features));
 }
 
 }  // namespace
 
-void launch_tiled_gemm(const LinearArgs& args, const LinearPlan& plan, const Context& context) {
+void launch_tiled_gemm(const Product& args, const LinearPlan& plan, const Context& context) {
   with_half_dtype(args.dtype, [&]<typename T> {
-    with_constant<64, 128>(plan.block_rows,
-                           [&]<int kSide> { launch_with<T, kSide>(args, context); });
+    with_encoding(args.weight, [&]<Encoding kEncoding> {
+      with_constant<64, 128>(plan.block_rows,
+                             [&]<int kSide> { launch_with<T, kEncoding, kSide>(args, context); });
+    });
   });
 }
 

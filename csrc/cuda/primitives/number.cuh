@@ -44,6 +44,15 @@ FASTINF_DEVICE uint32_t pack_pair(float low, float high) {
                                     : ptx::floats_to_bf16x2(low, high);
 }
 
+template <typename T>
+inline constexpr uint32_t kOnes = std::is_same_v<T, Float16> ? 0x3c003c00 : 0x3f803f80;
+
+// a * b + c, for the pair of T in each word.
+template <typename T>
+FASTINF_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  return std::is_same_v<T, Float16> ? ptx::fma_f16x2(a, b, c) : ptx::fma_bf16x2(a, b, c);
+}
+
 template <int kSize>
 struct Floats {
   float value[kSize];

@@ -180,6 +180,27 @@ FASTINF_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector)
   return __byte_perm(a, b, selector);
 }
 
+// value & mask | bits. With two constants the compiler would make two instructions of it.
+FASTINF_DEVICE uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
+// a * b + c in each half of a word, with one rounding, and with subnormals.
+FASTINF_DEVICE uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// sm_80.
+FASTINF_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result = 0;
+  FASTINF_SM80_ASM("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 FASTINF_DEVICE float f16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

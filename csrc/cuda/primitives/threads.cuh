@@ -34,6 +34,34 @@ FASTINF_DEVICE float warp_sum(float value) {
   return value;
 }
 
+// Several sums for little more than the shuffles of one, as lanes first trade half of their values
+// at each step. The i-th run of 32 / kCount lanes gets the sum of values[i].
+template <int kCount, int kMask = kWarpSize / 2>
+FASTINF_DEVICE float warp_sums(const float (&values)[kCount]) {
+  if constexpr (kCount == 1) {
+    return warp_sum<2 * kMask>(values[0]);
+  } else {
+    const bool upper = lane_id() & kMask;
+    float kept[kCount / 2];
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      const float low = values[i], high = values[kCount / 2 + i];
+      kept[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, kMask);
+    }
+    return warp_sums<kCount / 2, kMask / 2>(kept);
+  }
+}
+
+// The sum over this lane and those below it.
+FASTINF_DEVICE int warp_running_sum(int value) {
+#pragma unroll
+  for (int gap = 1; gap < kWarpSize; gap *= 2) {
+    const int below = ptx::shuffle(value, (lane_id() + kWarpSize - gap) % kWarpSize);
+    if (lane_id() >= gap) value += below;
+  }
+  return value;
+}
+
 template <int kLanes = kWarpSize>
 FASTINF_DEVICE float warp_max(float value) {
 #pragma unroll

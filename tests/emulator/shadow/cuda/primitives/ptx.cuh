@@ -130,6 +130,19 @@ inline uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
   return pick(0) | pick(1) | pick(2) | pick(3);
 }
 
+inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  return (value & mask) | bits;
+}
+
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  return emulator::fma_halves<emulator::widen_f16, emulator::round_to_f16>(a, b, c);
+}
+
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c, Site site = Site::current()) {
+  emulator::require_sm80("fma_bf16x2", site);
+  return emulator::fma_halves<emulator::widen_bf16, emulator::round_to_bf16>(a, b, c);
+}
+
 inline float f16_to_float(uint16_t bits) { return __builtin_bit_cast(emulator::Half, bits); }
 inline uint16_t float_to_f16(float value) { return emulator::round_to_f16(value); }
 
