@@ -9,10 +9,14 @@ if TYPE_CHECKING:
     from fastinf.compat.inference import init_inference
     from fastinf.model.spec import ModelSpec
     from fastinf.policies import Policy
+    from fastinf.serving import Engine, SchedulingError, SchedulingResult
 
 __all__ = [
+    "Engine",
     "ModelSpec",
     "Policy",
+    "SchedulingError",
+    "SchedulingResult",
     "explain",
     "init_inference",
     "load",
@@ -24,8 +28,11 @@ __all__ = [
 
 # Names load on first use, so that fastinf-report can start where torch or the kernels cannot.
 _HOMES = {
+    "Engine": "fastinf.serving",
     "ModelSpec": "fastinf.model.spec",
     "Policy": "fastinf.policies",
+    "SchedulingError": "fastinf.serving",
+    "SchedulingResult": "fastinf.serving",
     "explain": "fastinf.api",
     "init_inference": "fastinf.compat.inference",
     "load": "fastinf.api",
