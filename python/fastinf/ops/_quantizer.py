@@ -5,6 +5,7 @@ minima and maxima: torch's own sums add in an order that depends on the tensor's
 """
 
 import itertools
+import math
 
 import torch
 from torch import Tensor
@@ -32,17 +33,18 @@ def quantize(matrix: Tensor, encoding: Encoding) -> Quantized:
     step = max(elements // max(depth, 1), 1)
     for start in range(0, rows if depth else 0, step):
         part = matrix[start : start + step].detach().float().contiguous()
-        _check_range(part)
+        check_range(part)
         codes, scales = _int8(part) if encoding == "int8" else _int4(part)
         out.codes[start : start + step] = codes
         out.scales[start : start + step] = scales
     return out
 
 
-def _check_range(rows: Tensor) -> None:
-    largest = rows.abs().amax()
+def check_range(values: Tensor) -> None:
+    """Raises what `quantize` would, and needs no memory."""
+    largest = torch.stack(values.detach().aminmax()).abs().amax().item()
     if not largest <= _LARGEST:
-        if not largest.isfinite():
+        if not math.isfinite(largest):
             raise ValueError("it holds a value that is not finite")
         raise ValueError(f"it holds a magnitude of {largest:.3g}, and the limit is {_LARGEST:.3g}")
 
