@@ -1,0 +1,114 @@
+"""llama.cpp through its C API, which skips the Python sampler and has batches."""
+
+import ctypes
+import logging
+from pathlib import Path
+
+import gguf
+import llama_cpp as api
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.contenders.base import Setup
+from benchmarks.sources import cached
+
+_FILE_TYPES = {
+    "F16": api.LLAMA_FTYPE_MOSTLY_F16,
+    "BF16": api.LLAMA_FTYPE_MOSTLY_BF16,
+    "Q8_0": api.LLAMA_FTYPE_MOSTLY_Q8_0,
+    "Q4_0": api.LLAMA_FTYPE_MOSTLY_Q4_0,
+}
+_MAX_TOKENS = 1024
+
+
+class LlamaCpp:
+    def __init__(self, setup: Setup, weights: str, flash: bool) -> None:
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+        api.llama_backend_init()
+        path = full = cached(setup.converted("F32.gguf"), lambda to: _write(setup.model, to))
+        if weights != "F32":
+            path = cached(setup.converted(f"{weights}.gguf"), lambda to: _narrow(full, weights, to))
+        self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        if not self._model:
+            raise RuntimeError(f"{path} does not load")
+        self._options = api.llama_context_default_params()
+        self._options.n_threads = self._options.n_threads_batch = setup.threads
+        self._options.flash_attn_type = int(flash)
+        self._contexts: dict[int, object] = {}
+        self._batch = api.llama_batch_init(_MAX_TOKENS, 0, 1)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+
+    def generate(self, prompts: list[list[int]], new_tokens: int) -> list[list[int]]:
+        context = self._context(len(prompts))
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        rows, position = prompts, 0
+        outputs: list[list[int]] = [[] for _ in prompts]
+        for _ in range(new_tokens):
+            self._decode(context, rows, position)
+            width = len(rows[0])
+            for row, output in enumerate(outputs):
+                output.append(self._best(context, (row + 1) * width - 1))
+            rows, position = [output[-1:] for output in outputs], position + width
+        return outputs
+
+    def _best(self, context: object, index: int) -> int:
+        # Quicker than llama.cpp's greedy sampler, which first copies the logits into a list.
+        logits = api.llama_get_logits_ith(context, index)
+        return int(np.ctypeslib.as_array(logits, (self._vocabulary,)).argmax())
+
+    def _context(self, sequences: int) -> object:
+        if sequences not in self._contexts:
+            self._options.n_seq_max, self._options.n_ctx = sequences, sequences * _MAX_TOKENS
+            self._contexts[sequences] = api.llama_init_from_model(self._model, self._options)
+        return self._contexts[sequences]
+
+    def _decode(self, context: object, rows: list[list[int]], position: int) -> None:
+        batch, width = self._batch, len(rows[0])
+        if len(rows) * width > _MAX_TOKENS:
+            raise ValueError(f"a batch holds at most {_MAX_TOKENS} tokens")
+        batch.n_tokens = len(rows) * width
+        for index in range(batch.n_tokens):
+            row, column = divmod(index, width)
+            batch.token[index], batch.pos[index] = rows[row][column], position + column
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, row
+            batch.logits[index] = column == width - 1
+        if status := api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+
+
+def _write(name: str, path: Path) -> None:
+    """A Llama in float32, with no vocabulary: the benchmark deals in token ids."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config = model.config
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for key, weight in model.named_parameters():
+        if key.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbours, and transformers a head's two halves.
+            weight = (
+                weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+            )
+        writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), weight.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _narrow(source: Path, weights: str, path: Path) -> None:
+    options = api.llama_model_quantize_default_params()
+    options.ftype = _FILE_TYPES[weights]
+    if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError(f"llama_model_quantize did not write {weights}")

@@ -1,0 +1,83 @@
+"""The machine's ceilings, and two things about fastinf that have no peer."""
+
+import copy
+import os
+import statistics
+import time
+import timeit
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import fastinf
+from benchmarks.contenders.base import Setup
+from benchmarks.contenders.huggingface import Fastinf
+from fastinf.model import runner
+
+
+def measure_ceilings(toy: bool) -> dict[str, float]:
+    """Bytes a second that torch reads from 1 GiB, and its float32 FLOP a second. Best of seven."""
+    values = torch.ones(1 << 12 if toy else 1 << 28)
+    side = 64 if toy else 2048
+    a, b = torch.randn(2, side, side)
+    return {
+        "read_bandwidth": values.nbytes / min(timeit.repeat(values.sum, number=1, repeat=7)),
+        "gemm_rate": 2 * side**3 / min(timeit.repeat(lambda: a @ b.T, number=1, repeat=7)),
+    }
+
+
+def measure_decode_step(setup: Setup, steps: int) -> dict[str, float]:
+    """Seconds of a step of `generate` at batch 1, and of its two parts that are not arithmetic.
+
+    Python is all that lies outside the replay of the recorded pass. Dispatch is the replay of a
+    model just as deep and almost without width, which is an upper bound on launching its kernels.
+    """
+    model = Fastinf(setup).model
+    step, replay = _time_steps(model, steps)
+    config = copy.deepcopy(model.config)
+    config.update({"hidden_size": 32, "intermediate_size": 32, "head_dim": 8, "vocab_size": 32})
+    config.update({"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": None})
+    narrow = fastinf.replace(AutoModelForCausalLM.from_config(config).float().eval(), strict=True)
+    narrow.generation_config = model.generation_config
+    return {"step": step, "python": step - replay, "dispatch": _time_steps(narrow, steps)[1]}
+
+
+def _time_steps(model: Any, steps: int) -> tuple[float, float]:
+    spans, record = [], runner.record
+
+    def timed_record(*arguments: Any) -> Callable[[], None]:
+        replay = record(*arguments)
+
+        def timed_replay() -> None:
+            start = time.perf_counter()
+            replay()
+            spans.append((start, time.perf_counter()))
+
+        return timed_replay
+
+    prompt = torch.arange(32)[None]
+    with mock.patch.object(runner, "record", timed_record):
+        for _ in range(2):
+            model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=steps + 2)
+    if len(spans) < 2 * (steps + 1):
+        raise RuntimeError("the decode steps were not replays of a new recording")
+    *measured, last = spans[-steps - 1 :]
+    replay = statistics.mean(end - start for start, end in measured)
+    return (last[0] - measured[0][0]) / steps, replay
+
+
+def measure_attention_memory(tokens: int) -> int:
+    """Peak bytes of causal attention with SmolLM2-135M's heads, output and scratch included.
+
+    Torch owns all of the kernels' memory, so its profiler sees it all.
+    """
+    q, k, v = (torch.randn(tokens, heads, 64) for heads in (9, 3, 3))
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
+    with torch.profiler.profile(profile_memory=True) as profile:
+        fastinf.ops.attention(q, k, v, causal=True)
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return int(torch.tensor([change for _, change in changes]).cumsum(0).max())
