@@ -1,4 +1,4 @@
-"""Thousands of mixed calls on shared models from several threads, some of which are made to fail."""
+"""Thousands of mixed calls on shared models from several threads, some made to fail."""
 
 import copy
 import gc
@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastinf
 from fastinf.hf.plan import CACHE
-from fastinf.ops import _kernels
+from fastinf.ops._kernels import Kernels
 
 THREADS, CALLS = 4, 5000
 SIZES = [(1, 1), (1, 5), (3, 4), (2, 40)]  # the last is too long for a recording
@@ -49,14 +49,16 @@ class Failing(TorchDispatchMode):
 
 @pytest.fixture
 def failing_kernels(monkeypatch):
-    for name in ("linear", "attention", "experts", "advance"):
-
-        def launch(*args, _launch=getattr(_kernels.Kernels, name), **kwargs):
+    def failing_at_times(launch):
+        def wrapped(*args, **kwargs):
             if failing := getattr(_local, "failing", None):
                 failing.tick(Injected)
-            return _launch(*args, **kwargs)
+            return launch(*args, **kwargs)
 
-        monkeypatch.setattr(_kernels.Kernels, name, launch)
+        return wrapped
+
+    for name in ("linear", "attention", "experts", "advance"):
+        monkeypatch.setattr(Kernels, name, failing_at_times(getattr(Kernels, name)))
 
 
 def make_calls(device):
