@@ -9,6 +9,9 @@ from models import zoo
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from fastinf.hf.fitting import shard_of
+from fastinf.model.parameters import QuantizedWeight
+
 DATA = Path(__file__).parent / "data"
 DEEPSPEED = DATA / "deepspeed"
 
@@ -37,10 +40,47 @@ def weightless_case(case):
         return AutoModelForCausalLM.from_config(config)
 
 
+def tensors_of(model):
+    """What holds the parameters' values: codes and scales, for those that are quantised."""
+    found = {}
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if isinstance(weight, QuantizedWeight):
+            found |= {f"{name}:codes": weight.codes, f"{name}:scales": weight.scales}
+        else:
+            found[name] = weight
+    return found
+
+
+def bytes_of(model):
+    return sum({t.data_ptr(): t.nbytes for t in tensors_of(model).values()}.values())
+
+
+def values_of(model, whole=None):
+    """The parameters as floats, or else this rank's slices of `whole`."""
+    shard, at = shard_of(model), f"{model.base_model_prefix}."
+    cuts = {at + name: cut for name, cut in shard.cuts.items()} if shard else {}
+    if whole is not None:
+        return {name: cuts[name].take(v) if name in cuts else v for name, v in whole.items()}
+    return {
+        name: weight.dense() if isinstance(weight, QuantizedWeight) else weight.detach()
+        for name, weight in model.named_parameters()
+    }
+
+
+def assert_has_values(model, whole):
+    expected = values_of(model, whole)
+    torch.testing.assert_close(values_of(model), expected, rtol=0, atol=0, check_device=False)
+
+
+def assert_mapped(model, folder):
+    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+    spans = [line[0].split("-") for line in maps if line[-1].startswith(str(folder))]
+    for name, tensor in tensors_of(model).items():
+        assert any(int(a, 16) <= tensor.data_ptr() < int(b, 16) for a, b in spans), name
+
+
 def assert_same_weights(found, expected):
-    ours, theirs = (
-        dict(model.named_buffers()) | dict(model.named_parameters()) for model in (found, expected)
-    )
+    ours, theirs = (dict(model.named_buffers()) | tensors_of(model) for model in (found, expected))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
 
 

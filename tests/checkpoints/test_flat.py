@@ -15,6 +15,7 @@ import fastinf
 from checkpoints.cases import (
     DATA,
     assert_expected_logits,
+    assert_mapped,
     assert_same_model,
     assert_same_weights,
     blank,
@@ -47,10 +48,7 @@ def test_a_moved_save_is_mapped_and_not_checked_again(tmp_path, monkeypatch, sel
     loaded = fastinf.load(folder)
     assert_same_model(loaded, model)
     assert len(self_checks) == 1
-    maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-    spans = [line[0].split("-") for line in maps if line[-1].startswith(str(folder))]
-    for parameter in loaded.parameters():
-        assert any(int(start, 16) <= parameter.data_ptr() < int(end, 16) for start, end in spans)
+    assert_mapped(loaded, folder)
 
 
 def test_a_receipt_covers_only_what_was_checked(tmp_path, self_checks):
@@ -132,8 +130,8 @@ def test_a_save_that_runs_out_of_room_leaves_the_previous_one(tmp_path):
     ("edit", "message"),
     [
         (lambda manifest: manifest.update(version=2), "newer fastinf.*version 2"),
-        (lambda manifest: manifest["ranks"].append({}), "newer fastinf.*2 tensor-parallel"),
-        (lambda m: m["ranks"][0]["weights"][0].update(encoding="int4"), "newer fastinf.*int4"),
+        (lambda manifest: manifest["ranks"].append({}), "is damaged"),
+        (lambda m: m["ranks"][0]["weights"][0].update(encoding="int3"), "newer fastinf.*int3"),
         (lambda manifest: manifest.pop("ranks"), "is damaged"),
     ],
 )

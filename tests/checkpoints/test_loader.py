@@ -96,8 +96,8 @@ def test_a_head_with_its_own_values_is_untied(monkeypatch):
 
 def test_a_model_with_no_policy_gets_its_weights(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
-    config = transformers.MixtralConfig(**sizes, num_attention_heads=8, num_local_experts=11)
-    model = transformers.MixtralForCausalLM(config)
+    config = transformers.OlmoeConfig(**sizes, num_attention_heads=8, num_experts=11)
+    model = transformers.OlmoeForCausalLM(config)
     model.save_pretrained(tmp_path / "hf")  # each expert under its own name
     with pytest.warns(UserWarning, match="keeps its stock forward"):
         fastinf.save(fastinf.load(tmp_path / "hf"), tmp_path / "flat")

@@ -7,6 +7,8 @@ from argparse import Namespace
 import torch
 from torch.nn.functional import pad
 
+import fastinf
+
 
 def share(tensor, dim, rank, ranks):
     return (tensor if dim is None else tensor.chunk(ranks, dim)[rank]).clone()
@@ -229,3 +231,42 @@ def write_metaseq(model, folder, layout, parts=2, shards=3):
             state = metaseq_state(model, vectors, parts)
             state["shard_metadata"] = {"param_metadata": metadata}
             torch.save(state, f"{stem}-shard{shard}.pt")
+
+
+def write_as(form, model, folder):
+    """A model of the family in `FORMS`, as `load` takes it given the config."""
+    folder.mkdir(exist_ok=True)
+    if form == "zero3":
+        write_zero(model, folder, 3)
+    elif form == "metaseq":
+        write_metaseq(model, folder, "flat")
+    elif form == "injected":
+        write_ranks([injected_state(model, rank, 2) for rank in range(2)], folder)
+    elif form == "megatron":
+        for rank in range(2):
+            (folder / f"mp_rank_{rank:02d}").mkdir()
+            state = megatron_state(model, 2, rank, 2) | {"checkpoint_version": 3.0}
+            torch.save(state, folder / f"mp_rank_{rank:02d}/model_optim_rng.pt")
+    elif form == "bin":
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    elif form == "flat":
+        fastinf.save(model, folder)
+    else:
+        model.save_pretrained(folder, save_original_format=form != "stacked")
+    return folder
+
+
+# "hub" has a tensor for each expert, and "stacked" those of transformers 5.
+FORMS = [
+    ("hub", "gpt2"),
+    ("hub", "mixtral"),
+    ("hub", "qwen2-moe"),
+    ("hub", "qwen3-moe"),
+    ("stacked", "mixtral"),
+    ("bin", "llama"),
+    ("flat", "qwen2"),
+    ("zero3", "gpt2"),
+    ("injected", "gpt-neox"),
+    ("megatron", "gpt2"),
+    ("metaseq", "opt"),
+]

@@ -89,6 +89,35 @@ def test_dtype_spellings(dtype, spellings):
     assert {parse({"dtype": spelling}, {}).dtype for spelling in spellings} == {dtype}
 
 
+@pytest.mark.parametrize("spelling", [torch.int8, "int8", "torch.int8", "INT8"])
+def test_int8_spellings(spelling):
+    found = parse({"dtype": spelling, "quantization_setting": 8, "quant": {"enabled": True}}, {})
+    assert (found.dtype, found.quantize) == (torch.float16, "int8")
+
+
+def test_int8_is_saved_and_taken_back_as_deepspeeds_users_do(tmp_path):
+    model, options = original("mixtral"), {"dtype": torch.int8, "moe_experts": [4]}
+    engine = fastinf.init_inference(
+        copy.deepcopy(model), kernel_inject=False, save_mp_checkpoint_path=tmp_path, **options
+    )
+    assert_same_weights(
+        engine.module, fastinf.replace(copy.deepcopy(model), dtype=torch.half, quantize="int8")
+    )
+    path = f"{tmp_path}/ds_inference_config.json"
+    again = fastinf.init_inference(weightless(model), checkpoint=path, **options)
+    assert_same_weights(again, engine)
+    ids = zoo.tokens(1, 5, engine.device)
+    with zoo.runs_fused(engine), zoo.runs_fused(again):
+        assert again(ids).logits.equal(engine(ids).logits)
+
+
+def test_a_launch_without_an_address(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(ValueError, match=r"lacks .*MASTER_ADDR.*torchrun"):
+        fastinf.init_inference(original("gpt2"), mp_size=2)
+
+
 def test_the_defaults_of_old_scripts_ask_for_nothing():
     old = dict.fromkeys(["mpu", "ep_group", "expert_mp_group", "checkpoint", "args"])
     old |= dict.fromkeys(["injection_policy", "quantization_setting", "save_mp_checkpoint_path"])
@@ -100,15 +129,17 @@ def test_the_defaults_of_old_scripts_ask_for_nothing():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"dtype": torch.int8}, "cannot honour dtype=torch.int8"),
         ({"dtype": "fp8"}, "expected fp32, fp16, bf16"),
-        ({"mp_size": 2}, "cannot honour tensor_parallel.tp_size=2"),
-        ({"tensor_parallel": {"tp_size": 4}}, "cannot honour tensor_parallel.tp_size=4"),
+        ({"mp_size": 2}, "needs 2 processes, found 1.*torchrun --standalone --nproc-per-node 2"),
+        ({"tensor_parallel": {"tp_size": 4}}, "needs 4 processes, found 1"),
+        ({"tp_size": "3"}, "needs 3 processes, found 1"),
+        ({"tp_size": 0}, "expected a whole number from 1"),
+        ({"ep_size": 2}, "cannot honour moe.ep_size=2"),
+        ({"dtype": "int8", "quant": {"weight": {"num_bits": 4}}}, 'quantize="int4"'),
         ({"quant": {"weight": {"num_bits": 4}}}, "cannot honour quant"),
         ({"moe": {"num_experts": [8]}}, "DeepSpeed-MoE"),
-        ({"save_mp_checkpoint_path": "out"}, r"fastinf\.save"),
         ({"replace_with_kernel_injection": 1}, "did you mean 'replace_with_kernel_inject'"),
-        ({"tp_size": 1}, "did you mean 'tensor_parallel.tp_size'"),
+        ({"tp_group": 1}, "did you mean 'tensor_parallel.tp_group'"),
         ({"kernel_inject": "maybe"}, "expected True or False"),
         ({"config": {"dtype": "fp16"}, "dtype": "bf16"}, "dtype is given twice"),
         ({}, "on the meta device: pass checkpoint="),

@@ -1,7 +1,8 @@
 """Recomputes the buffers that no checkpoint holds, such as RoPE's, for a meta-device model."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -30,6 +31,24 @@ def compute_buffers(model: nn.Module, loaded: Collection[str]) -> dict[str, Tens
                 )
             values[name] = zeros[leaf]
     return values
+
+
+@contextmanager
+def lent_buffers(model: nn.Module) -> Iterator[None]:
+    """Gives a meta-device model its computed buffers for a while, as a policy may read them."""
+    values = compute_buffers(model, model.state_dict().keys())
+    before = {name: model.get_buffer(name) for name in values}
+    try:
+        set_buffers(model, values)
+        yield
+    finally:
+        set_buffers(model, before)
+
+
+def set_buffers(model: nn.Module, values: dict[str, Tensor]) -> None:
+    for name, value in values.items():
+        path, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(path), leaf, value)
 
 
 @torch.no_grad()

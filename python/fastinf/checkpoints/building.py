@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from fastinf.checkpoints.coded import Coded
 from fastinf.checkpoints.files import read_json
 from fastinf.checkpoints.filling import prepare
 from fastinf.checkpoints.stored import Checkpoint
@@ -22,16 +23,32 @@ Config = PreTrainedConfig | str | os.PathLike[str]
 def build(
     checkpoint: Checkpoint, config: Config | None, device: torch.device, dtype: torch.dtype | None
 ) -> PreTrainedModel:
+    """Whole, and in floats."""
+    if checkpoint.encoding:
+        raise ValueError(
+            f"{checkpoint.name} holds {checkpoint.encoding} weights, which have no Hugging Face "
+            "form: use the float checkpoint that it was made from"
+        )
+    model = build_weightless(checkpoint, config, dtype)
+    prepare(checkpoint, model).apply(device)
+    return model
+
+
+def build_weightless(
+    checkpoint: Checkpoint, config: Config | None, dtype: torch.dtype | None
+) -> PreTrainedModel:
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}, expected torch.float32, float16 or bfloat16")
     found, folder = _find_config(checkpoint, config)
     if getattr(found, "quantization_config", None):
-        raise ValueError(f"{checkpoint.name} is quantised, and quantised weights do not load")
+        raise ValueError(
+            f"{checkpoint.name} is quantised, and another tool's quantised weights do not load: "
+            "load the float checkpoint with quantize="
+        )
     dtype = dtype or (found.dtype if isinstance(found.dtype, torch.dtype) else None)
     model = _weightless(found, dtype or torch.float32)
     if dtype is None and (stored := _commonest_dtype(checkpoint, model)) != torch.float32:
         model = _weightless(found, stored)
-    prepare(checkpoint, model).apply(device)
     if folder and model.can_generate() and (path := folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_dict(read_json(path))
     return model
@@ -105,6 +122,6 @@ def _weightless(config: Any, dtype: torch.dtype) -> Any:
 def _commonest_dtype(checkpoint: Checkpoint, model: PreTrainedModel) -> torch.dtype:
     counts = Counter({torch.float32: 0})
     for tensor in checkpoint.tensors(model).values():
-        if tensor.like.dtype in DTYPES:
+        if tensor.like.dtype in DTYPES and not isinstance(tensor, Coded):
             counts[tensor.like.dtype] += tensor.like.numel()
     return counts.most_common(1)[0][0]

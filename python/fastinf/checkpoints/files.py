@@ -1,8 +1,9 @@
-"""Checks a file, and maps its tensors one at a time."""
+"""Checks a file, and maps or writes its tensors one at a time."""
 
 import json
+import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fastinf.checkpoints.stored import Stored, Tensors
+from fastinf.checkpoints.stored import Stored, Tensors, extent
 
 _DTYPES = {
     "F64": torch.float64,
@@ -24,6 +25,7 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_CACHE_LINE = 64
 
 
 def require(paths: Sequence[Path], reason: str) -> None:
@@ -74,10 +76,30 @@ def read_safetensors(path: Path) -> Tensors:
     return tensors
 
 
-def extent(like: Tensor) -> int:
-    """Bytes from a tensor's first element to the end of its last."""
-    last = sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
-    return (last + 1) * like.element_size() if like.numel() else 0
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Each tensor starts on the largest power of two, up to a cache line, that divides its size.
+
+    The format allows no gaps, so that takes an order which safetensors' own writer does not keep.
+    """
+    names = sorted(tensors, key=lambda name: -math.gcd(tensors[name].nbytes, _CACHE_LINE))
+    spellings = {dtype: spelling for spelling, dtype in _DTYPES.items()}
+    entries, start = {}, 0
+    for name in names:
+        tensor = tensors[name]
+        if tensor.dtype not in spellings:
+            raise ValueError(f"{name} is {tensor.dtype}, which the flat format does not hold")
+        entries[name] = {
+            "dtype": spellings[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, start + tensor.nbytes],
+        }
+        start += tensor.nbytes
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _CACHE_LINE)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name in names:
+            file.write(tensors[name].cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def map_tensor(path: Path, offset: int, like: Tensor) -> Tensor:

@@ -2,30 +2,49 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from fastinf.checkpoints.buffers import compute_buffers
+from fastinf.checkpoints.buffers import compute_buffers, set_buffers
+from fastinf.checkpoints.coded import Coded
 from fastinf.checkpoints.names import describe_misfit, renamed, surplus
-from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors
+from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors, in_memory
+from fastinf.model.parameters import QuantizedWeight
+from fastinf.model.ranks import Ranks
+from fastinf.model.sharding import Cut
+from fastinf.ops._quantized import Encoding, Quantized
+from fastinf.policies.layout import is_transposed
 
 _QUIET_SECONDS = 1  # before the progress bar shows
+
+
+class Fit(Protocol):
+    """Which of a model's parameters are to be cut and quantised, by name."""
+
+    ranks: Ranks | None
+    cuts: dict[str, Cut]
+    encodings: dict[str, Encoding]
+
+    def fitted(self, name: str, values: Tensor, dtype: torch.dtype) -> Any: ...
+
+    def finish(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Filling:
     model: nn.Module
-    weights: list[tuple[list[str], Stored]]  # with all the names that share each
+    fit: Fit | None
+    weights: list[tuple[list[str], Stored]]  # already cut, with all the names that share each
     untied: list[str]
     buffers: dict[str, Tensor]
 
     def apply(self, device: torch.device | None = None) -> None:
-        """Real tensors are overwritten where they are. Meta tensors are made on `device`."""
-        model = self.model
+        """Real tensors get their values where they are. Meta tensors are made on `device`."""
+        model, fit = self.model, self.fit
         weightless = any(parameter.is_meta for parameter in model.parameters())
         real = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
         device = device or next(real, torch.device("cpu"))
@@ -33,33 +52,59 @@ class Filling:
         weights = sorted(self.weights, key=lambda entry: -entry[1].like.numel())
         total = sum(stored.like.nbytes for _, stored in weights)
         options = {"unit": "B", "unit_scale": True, "delay": _QUIET_SECONDS, "leave": False}
+        if fit and fit.ranks and fit.ranks.rank:
+            options["disable"] = True
         with logging.tqdm(desc="Loading weights", total=total, **options) as bar:
             for names, stored in weights:
                 self._fill(names, stored, device)
                 bar.update(stored.like.nbytes)
-        for name, value in self.buffers.items():
-            setattr(*_owner(model, name), value.to(device))
+        set_buffers(model, {name: value.to(device) for name, value in self.buffers.items()})
         for module in model.modules():
             if self.untied and isinstance(module, PreTrainedModel):
                 _forget_ties(module)
         if weightless:
             model.eval()
+        if fit:
+            fit.finish()
 
     def _fill(self, names: list[str], stored: Stored, device: torch.device) -> None:
-        target = getattr(*_owner(self.model, names[0]))
-        if target.is_meta or names[0] in self.untied:
+        name, fit = names[0], self.fit
+        target = getattr(*_owner(self.model, name))
+        fitted = fit and (name in fit.cuts or name in fit.encodings)
+        if target.is_meta or fitted or name in self.untied:
+            device = device if target.is_meta else target.device
             with torch.inference_mode(False):
-                value = stored.place(device if target.is_meta else target.device, target.dtype)
-                is_parameter = isinstance(target, nn.Parameter)
-                target = nn.Parameter(value, target.requires_grad) if is_parameter else value
+                if fit and name in fit.encodings and not isinstance(stored, Coded):
+                    value = self._quantized(fit, name, stored, device, target.dtype)
+                else:
+                    value = stored.place(device, target.dtype)
+                if isinstance(target, nn.Parameter):
+                    value = nn.Parameter(value, target.requires_grad and not fitted)
+            target = value
         else:
             with torch.inference_mode(target.is_inference()):
                 stored.copy_to(target.detach())
         for name in names:
             setattr(*_owner(self.model, name), target)
 
+    def _quantized(
+        self, fit: Fit, name: str, stored: Stored, device: torch.device, dtype: torch.dtype
+    ) -> Tensor:
+        """From values in the model's dtype, so as to equal quantising the loaded model."""
+        if is_transposed(self.model, name):
+            return fit.fitted(name, Stored.place(stored, device, dtype), dtype)
+        shape, start = stored.shape, 0
+        matrix = Quantized.empty(shape[:-1].numel(), shape[-1], fit.encodings[name], device)
+        for block in (stored if stored.piecewise else in_memory(stored.read())).row_blocks():
+            rows = fit.fitted(name, block.place(device, dtype), dtype).matrix
+            place = matrix[start : start + len(rows)]
+            place.codes.copy_(rows.codes)
+            place.scales.copy_(rows.scales)
+            start += len(rows)
+        return QuantizedWeight(matrix, shape, dtype)
 
-def prepare(checkpoint: Checkpoint, model: nn.Module) -> Filling:
+
+def prepare(checkpoint: Checkpoint, model: nn.Module, fit: Fit | None = None) -> Filling:
     """Raises, with the model as it was, unless the checkpoint gives every weight."""
     _check_loadable(model)
     tensors = renamed(checkpoint.tensors(model), model)
@@ -80,6 +125,7 @@ def prepare(checkpoint: Checkpoint, model: nn.Module) -> Filling:
             f"{checkpoint.name} does not fit this {type(model).__name__}, which is unchanged.\n"
             + describe_misfit(missing, unexpected + unused, wrong)
         )
+    _check_encodings(checkpoint, {n: tensors[n] for n in targets if n in tensors}, fit)
     if unused:
         warnings.warn(
             f"fastinf: {type(model).__name__} has no place for these tensors of {checkpoint.name}: "
@@ -94,10 +140,35 @@ def prepare(checkpoint: Checkpoint, model: nn.Module) -> Filling:
         weights += [([name], tensors[name]) for name in own]
         weights.append(([name for name in names if name not in own], tensors[first]))
         untied += own
+    weights = [(names, _own_part(checkpoint, names[0], stored, fit)) for names, stored in weights]
     if untied:
         message = f"fastinf: untying {', '.join(untied)}, which the checkpoint gives other values"
         warnings.warn(message, stacklevel=3)
-    return Filling(model, weights, untied, compute_buffers(model, targets.keys()))
+    return Filling(model, fit, weights, untied, compute_buffers(model, targets.keys()))
+
+
+def _own_part(checkpoint: Checkpoint, name: str, stored: Stored, fit: Fit | None) -> Stored:
+    try:
+        if fit and fit.ranks and name in fit.cuts:
+            return stored.cut(fit.cuts[name], fit.ranks.rank)
+        if isinstance(stored, Coded):
+            stored.check_whole()
+    except ValueError as error:
+        raise ValueError(
+            f"{name} of {checkpoint.name} cannot be loaded this way: {error}. To convert, load "
+            "the float checkpoint with quantize= and the tp_group that you need, and save that"
+        ) from None
+    return stored
+
+
+def _check_encodings(checkpoint: Checkpoint, tensors: Tensors, fit: Fit | None) -> None:
+    encodings = fit.encodings if fit else {}
+    for name, stored in tensors.items():
+        if isinstance(stored, Coded) and stored.encoding != encodings.get(name):
+            raise ValueError(
+                f"{name} is {stored.encoding} in {checkpoint.name}, where this model needs "
+                f"{encodings.get(name, 'floats')}: use the float checkpoint that it was made from"
+            )
 
 
 def _check_loadable(model: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """Reads the flat format, which docs/checkpoints.md specifies: weights as the kernels use them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,12 +10,20 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from fastinf.checkpoints.coded import CodedMatrix
 from fastinf.checkpoints.files import read_json, read_safetensors, require
+from fastinf.checkpoints.slices import from_slices
 from fastinf.checkpoints.staging import settle
 from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors
+from fastinf.model.sharding import Cut
+from fastinf.ops._quantized import ENCODINGS
 
 MANIFEST = "fastinf.json"
 VERSION = 1
+
+_CODES_ALIGNMENT, _SCALES_ALIGNMENT = 16, 4  # in bytes, as the kernels need
+
+_Entry = dict[str, Any]
 
 
 def is_flat(folder: Path) -> bool:
@@ -34,28 +44,69 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def read(folder: Path) -> Checkpoint:
     path, manifest = folder / MANIFEST, read_manifest(folder)
-    try:
-        if len(manifest["ranks"]) > 1:
-            raise _too_new(path, f"the weights of {len(manifest['ranks'])} tensor-parallel ranks")
-        tensors = _read_rank(folder, manifest["ranks"][0]["weights"])
-        receipts = {**manifest.get("receipts", {})}
-    except (AttributeError, LookupError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
-    return Checkpoint(lambda model: tensors, receipts=receipts)
+    with _reported_as_damage(path):
+        ranks = [rank["weights"] for rank in manifest["ranks"]]
+        encodings = {weight["encoding"] for weights in ranks for weight in weights} - {"plain"}
+        paths = sorted({folder / weight["file"] for weights in ranks for weight in weights})
+        holders = manifest["ranks"] if len(ranks) > 1 else [manifest]
+        receipts = [{**holder.get("receipts", {})} for holder in holders]
+    if unknown := encodings - {*ENCODINGS}:
+        raise _too_new(path, f"weights in the encoding {unknown.pop()!r}")
+    require(paths, f"listed in {MANIFEST}")
+    files = {file: _File(file) for file in paths}
+    with _reported_as_damage(path):
+        tensors = _joined([list(_parts(folder, weights, files)) for weights in ranks])
+    # An int4 model keeps its embeddings at int8.
+    encoding = min(encodings, default=None)
+    return Checkpoint(lambda model: tensors, encoding=encoding, receipts=receipts)
 
 
-def _read_rank(folder: Path, weights: list[dict[str, Any]]) -> Tensors:
-    names = sorted({weight["file"] for weight in weights})
-    require([folder / name for name in names], f"listed in {MANIFEST}")
-    files = {name: _File(folder / name) for name in names}
-    tensors: Tensors = {}
+def _parts(
+    folder: Path, weights: list[_Entry], files: dict[Path, "_File"]
+) -> Iterator[tuple[_Entry, Stored]]:
     for weight in weights:
-        if weight["encoding"] != "plain":
-            raise _too_new(folder / MANIFEST, f"weights in the encoding {weight['encoding']!r}")
+        file, name, encoding = files[folder / weight["file"]], weight["tensor"], weight["encoding"]
         for part in weight["parts"]:
-            stored = _Part(files[weight["file"]], weight["tensor"], part)
-            tensors |= dict.fromkeys(part["names"], stored)
+            rows, transposed = part.get("rows"), part.get("transposed", False)
+            if not isinstance(transposed, bool):
+                raise TypeError(f"transposed is {transposed!r}")
+            if encoding == "plain":
+                yield part, _Part(file, name, rows, transposed=transposed)
+                continue
+            codes = _Part(file, name, rows, alignment=_CODES_ALIGNMENT)
+            scales = _Part(file, weight["scales"], rows, alignment=_SCALES_ALIGNMENT)
+            if len(codes.shape) not in ((2,) if transposed else (2, 3)):
+                raise ValueError(f"the codes {name} have the shape {list(codes.shape)}")
+            yield (
+                part,
+                CodedMatrix(codes, scales, encoding, weight["columns"], transposed=transposed),
+            )
+
+
+def _joined(ranks: list[list[tuple[_Entry, Stored]]]) -> Tensors:
+    held: dict[str, list[tuple[Cut | None, Stored]]] = {}
+    for parts in ranks:
+        for part, stored in parts:
+            cut = part.get("cut")
+            if cut is not None:
+                cut = Cut(cut["dim"], tuple(range(a, b) for a, b in cut["spans"]), cut["length"])
+            for name in part["names"]:
+                held.setdefault(name, []).append((cut, stored))
+    tensors: Tensors = {}
+    for name, found in held.items():
+        slices = [(cut, stored) for cut, stored in found if cut]
+        if len(found) != (len(ranks) if slices else 1) or len(slices) not in (0, len(found)):
+            raise ValueError(f"{name} is neither whole once, nor cut in each of {len(ranks)} ranks")
+        tensors[name] = from_slices(slices) if slices else found[0][1]
     return tensors
+
+
+@contextmanager
+def _reported_as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
 
 def _too_new(path: Path, found: str) -> ValueError:
@@ -68,28 +119,30 @@ class _File:
         self._mapping = cache(lambda: safe_open(path, "pt"))
         self._placed: dict[tuple[str, torch.device, torch.dtype], Tensor] = {}
 
-    def place(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+    def place(self, name: str, device: torch.device, dtype: torch.dtype, alignment: int) -> Tensor:
         """Once for all its parts, which so stay side by side."""
         key, stored = (name, device, dtype), self.tensors[name]
         if key not in self._placed:
             as_saved = device.type == "cpu" and dtype == stored.like.dtype
-            self._placed[key] = (
-                self._mapping().get_tensor(name) if as_saved else stored.place(device, dtype)
-            )
+            tensor = self._mapping().get_tensor(name) if as_saved else stored.place(device, dtype)
+            aligned = tensor.data_ptr() % alignment == 0
+            self._placed[key] = tensor if aligned else stored.place(device, dtype)
         return self._placed[key]
 
 
 class _Part(Stored):
-    def __init__(self, file: _File, tensor: str, entry: dict[str, Any]) -> None:
-        self._file, self._tensor = file, tensor
-        self._rows, self._transposed = entry.get("rows"), entry.get("transposed", False)
-        if not isinstance(self._transposed, bool):
-            raise TypeError(f"transposed is {self._transposed!r}")
+    def __init__(
+        self, file: _File, tensor: str, rows: Any, *, transposed: bool = False, alignment: int = 1
+    ) -> None:
+        self._alignment = alignment
+        self._file, self._tensor, self._rows, self._transposed = file, tensor, rows, transposed
+        if rows and not 0 <= rows[0] <= rows[1] <= file.tensors[tensor].shape[0]:
+            raise ValueError(f"{tensor} has no rows {rows}")
         part = file.tensors[tensor].view(self._select)
         super().__init__(part.like, part.read, mapped=True)
 
     def place(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        return self._select(self._file.place(self._tensor, device, dtype))
+        return self._select(self._file.place(self._tensor, device, dtype, self._alignment))
 
     def _select(self, whole: Tensor) -> Tensor:
         rows = whole[slice(*self._rows)] if self._rows else whole

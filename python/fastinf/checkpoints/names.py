@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fastinf.checkpoints.stored import Stored, Tensors
+from fastinf.checkpoints.stored import Joined, Stored, Tensors
 
 # Buffers that older releases of transformers saved, and that are now computed.
 _COMPUTED = r"(^|\.)((attn|attention)\.(masked_)?bias|inv_freq|position_ids|embed_positions)$"
@@ -59,8 +59,33 @@ def _converted(tensors: Tensors, model: nn.Module, targets: dict[str, Tensor]) -
             found[f"{new} (again, as {name})"] = tensors[name]
     for new, members in groups.items():
         rule = next(rule for rule in converters if members[0][1] in rule.source_patterns)
-        found |= _convert(rule, new, members, tensors, model)
+        try:
+            if _stacks_experts(rule):
+                found[new] = _stacked(rule, members, tensors)
+            else:
+                found |= _convert(rule, new, members, tensors, model)
+        except (RuntimeError, ValueError):  # left under their own names, they are reported
+            found |= {name: tensors[name] for name, _ in members}
     return found
+
+
+def _stacks_experts(rule: Any) -> bool:
+    stack, *rest = rule.operations
+    kinds = [type(stack), *map(type, rest)]
+    joins = [loading.Concatenate] * (len(rule.source_patterns) > 1)
+    return kinds == [loading.MergeModulelist, *joins] and stack.dim == 0
+
+
+def _stacked(rule: Any, members: list[tuple[str, str]], tensors: Tensors) -> Stored:
+    """Unlike the rule's own result, this can be read a slice or an expert at a time."""
+    stacks = []
+    for source in rule.source_patterns:
+        names = [name for name, pattern in members if pattern == source]
+        numbers = [int(re.findall(r"\.(\d+)\.", name)[-1]) for name in names]
+        if not names or numbers != list(range(len(names))):
+            raise ValueError("an expert is missing")
+        stacks.append(Joined([tensors[name].view(lambda t: t[None]) for name in names]))
+    return Joined(stacks, rule.operations[-1].dim % len(stacks[0].shape))
 
 
 def _convert(
@@ -78,10 +103,7 @@ def _convert(
     def read(name: str) -> Tensor:
         return run(values=True)[name]
 
-    try:
-        shapes = run(values=False)
-    except (RuntimeError, ValueError):  # left under their own names, they are reported
-        return {name: tensors[name] for name, _ in members}
+    shapes = run(values=False)
     return {name: Stored(like, partial(read, name), mapped=False) for name, like in shapes.items()}
 
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 import torch
 
-from fastinf.checkpoints.files import damaged, extent, first_bytes, map_tensor
-from fastinf.checkpoints.stored import Stored
+from fastinf.checkpoints.files import damaged, first_bytes, map_tensor
+from fastinf.checkpoints.stored import Stored, extent
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {

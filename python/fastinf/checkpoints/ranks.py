@@ -32,6 +32,10 @@ def _join(name: str, parts: list[Stored], shape: tuple[int, ...], model: Any) ->
             f"the ranks hold {name} as {found}, which do not make the model's {list(shape)}: "
             "a rank is missing, or the checkpoint is of another model"
         )
+    if name.endswith(".gate_up_proj") and dims == [1]:  # of experts: each rank has both halves
+        gates = [part.narrow(1, range(part.shape[1] // 2)) for part in parts]
+        ups = [part.narrow(1, range(part.shape[1] // 2, part.shape[1])) for part in parts]
+        return Joined(gates + ups, 1)
     module = name.split(".")[-2:][0]
     if module not in _FUSED:
         return Joined(parts, dims[0])

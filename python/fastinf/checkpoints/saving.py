@@ -4,38 +4,64 @@ import copy
 import json
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastinf.checkpoints import flat
+from fastinf.checkpoints.files import require, write_safetensors
 from fastinf.checkpoints.huggingface import preprocessing_files
-from fastinf.checkpoints.staging import locked, staged
+from fastinf.checkpoints.staging import locked, stage_of, staged, sync
+from fastinf.checkpoints.team import Team
+from fastinf.model.parameters import QuantizedWeight
+from fastinf.model.sharding import Cut
 from fastinf.model.weights import fuse
 from fastinf.policies.layout import fused_groups, is_transposed
 
-_FILE_BYTES = 1 << 30  # a file's tensors are all in host memory while it is written
+_FILE_BYTES = 1 << 30  # the fused copies of an unreplaced model's weights last for one file
+
+_Entry = dict[str, Any]
 
 
-def save_flat(model: Any, folder: Path, receipts: dict[str, Any]) -> None:
-    _check_saveable(model)
-    folder.mkdir(parents=True, exist_ok=True)
-    with locked(folder), staged(folder, files_to_replace(folder)) as stage:
-        weights = _write_weights(model, stage)
-        _write_configs(model, stage)
-        _copy_preprocessing(model, stage)
-        manifest = {
-            "format": "fastinf",
-            "version": flat.VERSION,
-            "files": sorted(path.name for path in stage.iterdir()),
-            "ranks": [{"weights": weights}],
-            "receipts": receipts,
-        }
-        (stage / flat.MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
+def save_flat(
+    model: Any, folder: Path, team: Team, cuts: Mapping[str, Cut], receipts: dict[str, Any]
+) -> None:
+    """Every rank writes its slices. The first also writes all else, and commits the whole."""
+    first, stage = team.rank == 0, stage_of(folder)
+    # A reader of the previous save must find its files gone, not other bytes under their names.
+    stem = f"weights-{team.gather(secrets.token_hex(4))[0]}"
+    with ExitStack() as staging:
+        with team.together():
+            _check_saveable(model)
+            if first:
+                folder.mkdir(parents=True, exist_ok=True)
+                staging.enter_context(locked(folder))
+                staging.enter_context(staged(folder, files_to_replace(folder)))
+                (stage / stem).touch()
+        with team.together():
+            if not (stage / stem).exists():
+                raise FileNotFoundError(
+                    f"{folder} on rank {team.rank} is not the folder of rank 0: a tensor-parallel "
+                    "model is saved to one folder that all its ranks share"
+                )
+        with team.together():
+            groups = list(_groups(model, cuts))
+            whole = [parts for parts in groups if first and "cut" not in parts[0]]
+            slices = [parts for parts in groups if "cut" in parts[0]]
+            weights = _write_weights(model, whole, stage / stem)
+            weights += _write_weights(model, slices, stage / f"{stem}-rank{team.rank}")
+        ranks = team.gather({"weights": weights, "receipts": receipts})
+        with team.together():
+            if first:
+                (stage / stem).unlink()
+                _write_configs(model, stage)
+                _copy_preprocessing(model, stage)
+                _write_manifest(ranks, stage)
+                staging.close()
 
 
 def save_huggingface(model: PreTrainedModel, folder: Path) -> None:
@@ -64,7 +90,7 @@ def _check_saveable(model: Any) -> None:
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"expected a transformers model, found {type(model).__name__}")
     if getattr(model, "is_quantized", False):
-        raise ValueError("a quantised model cannot be saved in the flat format")
+        raise ValueError("a model that another tool has quantised has no flat form")
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise ValueError(f"{name} is on the meta device, so there is nothing to save")
@@ -72,26 +98,8 @@ def _check_saveable(model: Any) -> None:
             raise ValueError(f"{name} has an adapter: call merge_and_unload() first")
 
 
-def _write_weights(model: PreTrainedModel, stage: Path) -> list[dict[str, Any]]:
-    # A reader of the previous save must find its files gone, not other bytes under their names.
-    stamp, count = secrets.token_hex(4), 0
-    weights: list[dict[str, Any]] = []
-    pending: dict[str, Tensor] = {}
-    size = 0
-    for tensor, parts in _kernel_tensors(model):
-        if pending and size + tensor.nbytes > _FILE_BYTES:
-            save_file(pending, stage / weights[-1]["file"])
-            pending, size, count = {}, 0, count + 1
-        name, file = "+".join(part["names"][0] for part in parts), f"weights-{stamp}-{count}"
-        pending[name], size = tensor.contiguous().cpu(), size + tensor.nbytes
-        weights.append(
-            {"file": f"{file}.safetensors", "tensor": name, "encoding": "plain", "parts": parts}
-        )
-    save_file(pending, stage / weights[-1]["file"])
-    return weights
-
-
-def _kernel_tensors(model: PreTrainedModel) -> Iterator[tuple[Tensor, list[dict[str, Any]]]]:
+def _groups(model: PreTrainedModel, cuts: Mapping[str, Cut]) -> Iterator[list[_Entry]]:
+    """The parts of each tensor that the kernels read."""
     state = model.state_dict(keep_vars=True)
     aliases: dict[int, list[str]] = {}
     for name, tensor in state.items():
@@ -101,12 +109,63 @@ def _kernel_tensors(model: PreTrainedModel) -> Iterator[tuple[Tensor, list[dict[
         for name in names:
             stop = start + state[name].shape[-1 if transposed else 0]
             own = aliases.pop(id(state[name]))
-            parts.append({"names": own, "rows": [start, stop], "transposed": transposed})
+            part: _Entry = {"names": own, "rows": [start, stop], "transposed": transposed}
+            if cut := cuts.get(name):
+                spans = [[span.start, span.stop] for span in cut.spans]
+                part["cut"] = {"dim": cut.dim, "spans": spans, "length": cut.length}
+            parts.append(part)
             start = stop
-        # Detached, so that the model's own parameters stay where they are.
-        yield fuse([state[name].detach() for name in names], transposed=transposed), parts
+        yield parts
     for names in aliases.values():
-        yield state[names[0]].detach(), [{"names": names}]
+        yield [{"names": names}]
+
+
+def _write_weights(model: PreTrainedModel, groups: list[list[_Entry]], stem: Path) -> list[_Entry]:
+    state = model.state_dict()
+    weights: list[_Entry] = []
+    pending: dict[str, Tensor] = {}
+    size = count = 0
+    for index, parts in enumerate(groups):
+        names = [part["names"][0] for part in parts]
+        path = stem.with_name(f"{stem.name}-{count}.safetensors")
+        entry, tensors = _encoded(names, state, parts[0].get("transposed", False))
+        weights.append({"file": path.name, **entry, "parts": parts})
+        pending |= tensors
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        if size >= _FILE_BYTES or index == len(groups) - 1:
+            write_safetensors(path, pending)
+            sync(path)  # here, as the rank that commits may be on another machine
+            pending, size, count = {}, 0, count + 1
+    return weights
+
+
+def _encoded(
+    names: list[str], state: Mapping[str, Any], transposed: bool
+) -> tuple[_Entry, dict[str, Tensor]]:
+    # Fusing gets detached tensors, so that the model's own parameters stay where they are.
+    name, parameters = "+".join(names), [state[name].detach() for name in names]
+    kinds = {p.matrix.encoding if isinstance(p, QuantizedWeight) else "plain" for p in parameters}
+    if len(kinds) > 1:
+        raise ValueError(f"{', '.join(names)} are not quantised alike, so they cannot be saved")
+    first, entry = parameters[0], {"tensor": name, "encoding": kinds.pop()}
+    if not isinstance(first, QuantizedWeight):
+        alone = len(names) == 1 and not transposed
+        return entry, {name: first if alone else fuse(parameters, transposed=transposed)}
+    rows = (*first.shape[:-2], -1)
+    codes = fuse([parameter.codes for parameter in parameters]).unflatten(0, rows)
+    scales = fuse([parameter.scales for parameter in parameters]).unflatten(0, rows)
+    more = {"scales": f"{name}:scales", "columns": first.matrix.depth}
+    return entry | more, {name: codes, f"{name}:scales": scales}
+
+
+def _write_manifest(ranks: list[_Entry], stage: Path) -> None:
+    written = {weight["file"] for rank in ranks for weight in rank["weights"]}
+    require([stage / name for name in written], "a rank wrote it, and rank 0 does not see it")
+    files = sorted(written | {path.name for path in stage.iterdir()})
+    manifest = {"format": "fastinf", "version": flat.VERSION, "files": files, "ranks": ranks}
+    if len(ranks) == 1:
+        manifest["receipts"] = ranks[0].pop("receipts")
+    (stage / flat.MANIFEST).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
 
 
 def _write_configs(model: Any, stage: Path) -> None:

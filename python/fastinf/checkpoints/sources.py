@@ -41,6 +41,8 @@ def open_checkpoint(source: Source, base_dir: str | os.PathLike[str] | None = No
     path = Path(source).expanduser()
     if base_dir and (based := Path(base_dir).expanduser() / path).exists():
         path = based
+    if path.name == description.FILES[0] and not path.exists() and flat.is_flat(path.parent):
+        path = path.parent  # where DeepSpeed's users look for what save_mp_checkpoint_path wrote
     repository = None
     if isinstance(source, str) and _names_repository(source) and not path.exists():
         path, repository = huggingface.download(source, (flat.MANIFEST, *description.FILES)), source

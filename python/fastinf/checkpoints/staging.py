@@ -35,10 +35,14 @@ def settle(folder: Path) -> None:
             pass
 
 
+def stage_of(folder: Path) -> Path:
+    return folder / _WRITING
+
+
 @contextmanager
 def staged(folder: Path, old_files: list[str]) -> Iterator[Path]:
     """A place to write files that then take over from `old_files`. The folder must be `locked`."""
-    stage = folder / _WRITING
+    stage = stage_of(folder)
     shutil.rmtree(stage, ignore_errors=True)
     stage.mkdir()
     try:
@@ -47,14 +51,14 @@ def staged(folder: Path, old_files: list[str]) -> Iterator[Path]:
         (stage / _OBSOLETE).write_text("\n".join(obsolete), encoding="utf-8")
         for path in stage.iterdir():
             shutil.copymode(stage / _OBSOLETE, path)  # safetensors makes private files
-            _sync(path)
-        _sync(stage)
+            sync(path)
+        sync(stage)
         stage.rename(folder / _WRITTEN)
     except SafetensorError as error:
         raise OSError(f"cannot write to {folder}: {error}") from None
     finally:
         shutil.rmtree(stage, ignore_errors=True)
-    _sync(folder)
+    sync(folder)
     _finish(folder)
 
 
@@ -72,7 +76,7 @@ def _finish(folder: Path) -> None:
     stage.rmdir()
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

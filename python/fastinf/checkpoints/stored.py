@@ -1,14 +1,18 @@
 """Tensors whose shape is known at once and whose values are read on demand."""
 
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+
+from fastinf.model.sharding import Cut
+from fastinf.ops._quantized import Encoding
 
 # A mapped page counts as the process's memory until it is unmapped, so copies go in steps.
 _STEP_BYTES = 16 << 20
@@ -24,9 +28,30 @@ class Stored:
     def shape(self) -> torch.Size:
         return self.like.shape
 
+    @property
+    def piecewise(self) -> bool:
+        """Whether a piece can be read without the rest."""
+        return self._mapped
+
     def view(self, select: Callable[[Tensor], Tensor]) -> "Stored":
         """`select` must not copy."""
         return Stored(select(self.like), lambda: select(self.read()), mapped=self._mapped)
+
+    def narrow(self, dim: int, span: range) -> "Stored":
+        return self.view(lambda tensor: tensor.narrow(dim, span.start, len(span)))
+
+    def cut(self, cut: Cut, rank: int) -> "Stored":
+        """What that rank holds."""
+        return Joined([self.narrow(cut.dim, span) for span in cut.spans], cut.dim)
+
+    def row_blocks(self, dim: int = 0) -> Iterator["Stored"]:
+        """A few megabytes of whole rows at a time, in order."""
+        for span in _steps(self.shape[dim], self.like.nbytes // max(self.shape[dim], 1)):
+            block = self.narrow(dim, span)
+            if len(span) == 1 and dim + 2 < len(self.shape):
+                yield from block.row_blocks(dim + 1)
+            else:
+                yield block
 
     def rows(self, start: int, stop: int) -> "Stored":
         return self.view(lambda tensor: tensor[start:stop])
@@ -42,13 +67,13 @@ class Stored:
         return Stored(function(self.like), lambda: function(self.read()), mapped=False)
 
     def copy_to(self, target: Tensor) -> None:
-        if not self._mapped or self.like.nbytes <= _STEP_BYTES:
+        like = self.like
+        if not self._mapped or extent(like) <= _STEP_BYTES:
             target.copy_(self.read())
             return
-        dim = max(range(target.dim()), key=lambda d: self.like.stride(d) * (self.shape[d] > 1))
-        step = max(self.shape[dim] * _STEP_BYTES // self.like.nbytes, 1)
-        for index, piece in enumerate(target.split(step, dim)):
-            piece.copy_(self.read().narrow(dim, index * step, piece.shape[dim]))
+        dim = max(range(like.dim()), key=lambda d: like.stride(d) * (like.shape[d] > 1))
+        for span in _steps(like.shape[dim], like.stride(dim) * like.element_size(), at_least=2):
+            self.narrow(dim, span).copy_to(target.narrow(dim, span.start, len(span)))
 
     def equals(self, other: "Stored") -> bool:
         if self is other or not self.like.dim():
@@ -81,6 +106,31 @@ class Joined(Stored):
         self._joined_shape = (*first.shape[:dim], sum(self._sizes), *first.shape[dim + 1 :])
         like = first.new_empty(self._joined_shape if shape is None else tuple(shape))
         super().__init__(like, lambda: self.place(torch.device("cpu"), like.dtype), mapped=False)
+
+    @property
+    def piecewise(self) -> bool:
+        return all(part.piecewise for part in self._parts)
+
+    def narrow(self, dim: int, span: range) -> Stored:
+        if self.shape == self._joined_shape:
+            if dim == self._dim:
+                return Joined(self._between(span.start, span.stop), dim)
+            return Joined([part.narrow(dim, span) for part in self._parts], self._dim)
+        # Vectors seen in a shape: only its rows are runs of their values.
+        if dim == 0:
+            row = math.prod(self.shape[1:])
+            values = self._between(span.start * row, span.stop * row)
+            return Joined(values, shape=(len(span), *self.shape[1:]))
+        steps = _steps(self.shape[0], self.like[0].nbytes)
+        return Joined([Stored.narrow(self.narrow(0, rows), dim, span) for rows in steps])
+
+    def _between(self, start: int, stop: int) -> list[Stored]:
+        pieces = []
+        for part, size in zip(self._parts, self._sizes, strict=True):
+            if inside := range(max(start, 0), min(stop, size)):
+                pieces.append(part.narrow(self._dim, inside))
+            start, stop = start - size, stop - size
+        return pieces
 
     def copy_to(self, target: Tensor) -> None:
         if self.shape != self._joined_shape and not target.is_contiguous():
@@ -126,7 +176,19 @@ class Checkpoint:
     name: str = "the checkpoint"
     folder: Path | None = None  # where to start looking for config.json
     repository: str | None = None  # on the Hub
-    receipts: dict[str, Any] = field(default_factory=dict)  # of self-checks, by backbone
+    encoding: Encoding | None = None  # of the layers' weights
+    receipts: Sequence[dict[str, Any]] = ()  # of each rank's self-checks, by backbone
+
+
+def extent(like: Tensor) -> int:
+    """Bytes from a tensor's first element to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(like.shape, like.stride(), strict=True))
+    return (last + 1) * like.element_size() if like.numel() else 0
+
+
+def _steps(count: int, bytes_each: int, at_least: int = 1) -> Iterator[range]:
+    step = max(min(_STEP_BYTES // max(bytes_each, 1), count // at_least), 1)
+    return (range(start, min(start + step, count)) for start in range(0, count, step))
 
 
 def in_memory(tensor: Tensor) -> Stored:

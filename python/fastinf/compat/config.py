@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from fastinf.checkpoints.files import read_json
+from fastinf.ops._quantized import Encoding
 
 _DTYPES = {
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
     **dict.fromkeys(("bf16", "bfloat16", "bfloat"), torch.bfloat16),
+    "int8": torch.int8,
 }
 _ALIASES = {
     "kernel_inject": "replace_with_kernel_inject",
@@ -25,8 +27,10 @@ _ALIASES = {
     "args": "config",
     "max_tokens": "max_out_tokens",
     "min_tokens": "min_out_tokens",
+    "tp_size": "tensor_parallel.tp_size",
     "mp_size": "tensor_parallel.tp_size",
     "mpu": "tensor_parallel.mpu",
+    "checkpoint_config.save_mp_checkpoint_path": "save_mp_checkpoint_path",
     "ep_size": "moe.ep_size",
     "ep_group": "moe.ep_group",
     "expert_group": "moe.ep_group",
@@ -38,7 +42,19 @@ _ALIASES = {
     "moe_type": "moe.type",
 }
 _SECTIONS = ("tensor_parallel", "moe", "checkpoint_config")
-_HONOURED = ("dtype", "replace_with_kernel_inject", "keep_module_on_host", "checkpoint", "base_dir")
+_HONOURED = (
+    "dtype",
+    "replace_with_kernel_inject",
+    "keep_module_on_host",
+    "checkpoint",
+    "base_dir",
+    "save_mp_checkpoint_path",
+    "injection_policy",
+    "tensor_parallel.tp_size",
+    "tensor_parallel.tp_group",
+    "tensor_parallel.mpu",
+    "moe.moe_experts",
+)
 # They tune DeepSpeed's own kernels, or matter only together with something that is refused.
 _WITHOUT_EFFECT = (
     "replace_method",
@@ -50,34 +66,25 @@ _WITHOUT_EFFECT = (
     "triton_autotune",
     "return_tuple",
     "transposed_mode",
-    "injection_policy",
     "injection_policy_tuple",
     "tensor_parallel.enabled",
     "tensor_parallel.tp_grain_size",
     "moe.enabled",
     "moe.type",
 )
-_ONE_DEVICE = "fastinf runs a model on one device"
-_NO_EXPERTS = "fastinf does not run DeepSpeed-MoE layers"
-_NO_QUANTISATION = "fastinf does not quantise"
-_USE_SAVE = "call fastinf.save(engine.module, folder) instead"
+_WHOLE_EXPERTS = "experts are not dealt out to ranks: tp_size gives each rank a slice of every one"
+_USE_INT8 = 'pass dtype=torch.int8, or call fastinf.replace(model, quantize="int4")'
 # Besides None, the values that ask for nothing; and why others are refused.
 _REFUSED: dict[str, tuple[tuple[Any, ...], str]] = {
-    "tensor_parallel.tp_size": ((1,), _ONE_DEVICE),
-    "tensor_parallel.mpu": ((), _ONE_DEVICE),
-    "tensor_parallel.tp_group": ((), _ONE_DEVICE),
     "training_mp_size": ((1,), "pass the ranks' files as the checkpoint, and they are joined"),
-    "moe.ep_size": ((1,), _NO_EXPERTS),
-    "moe.moe_experts": ((1, [1]), _NO_EXPERTS),
-    "moe.ep_group": ((), _NO_EXPERTS),
-    "moe.ep_mp_group": ((), _NO_EXPERTS),
-    "quant": (({},), _NO_QUANTISATION),
-    "quantization_setting": ((), _NO_QUANTISATION),
+    "moe.ep_size": ((1,), _WHOLE_EXPERTS),
+    "moe.ep_group": ((), _WHOLE_EXPERTS),
+    "moe.ep_mp_group": ((), _WHOLE_EXPERTS),
+    "quant": (({},), _USE_INT8),
+    "quantization_setting": ((), _USE_INT8),
     "zero": (({}, {"stage": 0}), "fastinf neither partitions nor offloads weights"),
     "set_empty_params": ((False,), "build the model on the meta device, and pass a checkpoint"),
     "config": ((), "fastinf reads the model's own config"),
-    "save_mp_checkpoint_path": (("",), _USE_SAVE),
-    "checkpoint_config.save_mp_checkpoint_path": (("",), _USE_SAVE),
     "checkpoint_config.checkpoint_dir": (("",), "pass it as checkpoint"),
     "checkpoint_config.base_dir": (("",), "pass it as base_dir"),
 }
@@ -91,6 +98,13 @@ class Settings:
     on_host: bool
     checkpoint: Any
     base_dir: Any
+    save_to: Any
+    quantize: Encoding | None
+    tp_size: int
+    tp_group: Any
+    mpu: Any
+    injection_policy: Any
+    experts: tuple[Any, ...]  # the numbers above one that the config says the model has
 
 
 def parse(config: Any, keywords: Mapping[str, Any]) -> Settings:
@@ -108,21 +122,44 @@ def parse(config: Any, keywords: Mapping[str, Any]) -> Settings:
             value = int(value)  # as from WORLD_SIZE
         elif isinstance(value, str) and value == "auto":
             continue
+        if key == "save_mp_checkpoint_path" and not value:
+            continue
         if values.setdefault(key, value) is not value and values[key] != value:
             raise ValueError(f"{key} is given twice, as {values[key]!r} and as {value!r}")
 
-    if isinstance(quant := values.get("quant"), Mapping) and quant.get("enabled") is False:
+    dtype = values.get("dtype", torch.float16)
+    int8 = dtype == torch.int8
+    if int8:
+        values.pop("quantization_setting", None)  # DeepSpeed's groups: here each row is one
+    if isinstance(quant := values.get("quant"), Mapping) and _is_met(quant, int8=int8):
         del values["quant"]
     for key, (harmless, reason) in _REFUSED.items():
         if values.get(key) is not None and values[key] not in harmless:
             raise ValueError(f"cannot honour {key}={values[key]!r}: {reason}")
+    size, experts = values.get("tensor_parallel.tp_size"), values.get("moe.moe_experts")
+    if size not in (None, 1) and (not isinstance(size, int) or size < 1):
+        raise ValueError(f"tp_size is {size!r}, expected a whole number from 1")
+    counts = experts if isinstance(experts, list | tuple) else [experts]
     return Settings(
-        dtype=values.get("dtype", torch.float16),
+        dtype=torch.float16 if int8 else dtype,
         fused=_flag(values, "replace_with_kernel_inject", default=True),
         on_host=_flag(values, "keep_module_on_host", default=False),
         checkpoint=values.get("checkpoint"),
         base_dir=values.get("base_dir"),
+        save_to=values.get("save_mp_checkpoint_path"),
+        quantize="int8" if int8 else None,
+        tp_size=int(size or 1),
+        tp_group=values.get("tensor_parallel.tp_group"),
+        mpu=values.get("tensor_parallel.mpu"),
+        injection_policy=values.get("injection_policy"),
+        experts=tuple(count for count in counts if count not in (None, 1)),
     )
+
+
+def _is_met(quant: Mapping[str, Any], *, int8: bool) -> bool:
+    weight = quant.get("weight")
+    bits = weight.get("num_bits", 8) if isinstance(weight, Mapping) else 8
+    return quant.get("enabled") is False or (int8 and bits == 8)
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -147,10 +184,10 @@ def _suggestion(key: str) -> str:
 
 def _dtype(value: Any) -> torch.dtype | None:
     name = str(value).lower().removeprefix("torch.")
-    if name == "int8":
-        raise ValueError(f"cannot honour dtype={value!r}: {_NO_QUANTISATION}")
     if value is not None and name != "auto" and name not in _DTYPES:
-        raise ValueError(f"dtype is {value!r}, expected fp32, fp16, bf16 or such a torch.dtype")
+        raise ValueError(
+            f"dtype is {value!r}, expected fp32, fp16, bf16, int8 or such a torch.dtype"
+        )
     return _DTYPES.get(name)
 
 

@@ -2,16 +2,20 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from fastinf import api
-from fastinf.checkpoints.filling import prepare
+from fastinf.checkpoints.saving import files_to_replace
 from fastinf.checkpoints.sources import open_checkpoint
-from fastinf.compat.config import parse
-from fastinf.hf import surgery
+from fastinf.checkpoints.team import Team
+from fastinf.compat.config import Settings, parse
+from fastinf.compat.launch import join_group, local_gpu
+from fastinf.hf.fitting import encoding_of
+from fastinf.model.ranks import Ranks
 
 
 class InferenceEngine(nn.Module):
@@ -52,31 +56,78 @@ def init_inference(
 
     It loads `checkpoint`, converts to `dtype` (float16 unless given), moves the model to the GPU if
     there is one, and runs it on the fused kernels unless `replace_with_kernel_inject` is False.
+    With a `tp_size` above one, each process that torchrun has started keeps one slice.
     """
     api.check_is_module(model)
     settings = parse(config, kwargs)
-    filling = None
-    if settings.checkpoint is not None:
-        filling = prepare(open_checkpoint(settings.checkpoint, settings.base_dir), model)
-    elif weightless := [name for name, weight in model.named_parameters() if weight.is_meta]:
-        raise ValueError(f"{weightless[0]} is on the meta device: pass checkpoint= for its values")
-
-    device = None if settings.on_host else _accelerator(model)
-    if settings.dtype is not None:
-        surgery.convert(model, settings.dtype)
-    if filling:
-        filling.apply(device)
-    if device:
-        model.to(device)
+    _check_experts(settings.experts, model)
+    device = None if settings.on_host else _accelerator(model, settings)
+    team = Team(_ranks(settings, device), device)
+    with team.together():
+        if team.ranks:
+            _check_injection_policy(settings.injection_policy, model)
+        if settings.save_to and team.rank == 0:
+            files_to_replace(Path(settings.save_to).expanduser())
+        checkpoint = None
+        if settings.checkpoint is None:
+            api.check_has_values(model)
+        else:
+            checkpoint = open_checkpoint(settings.checkpoint, settings.base_dir)
+        change = api.plan_weights(model, checkpoint, settings.dtype, settings.quantize, team)
+    change(device)
+    with team.together():
+        if device:
+            model.to(device)  # only now, so that a GPU never holds more than is kept
     model.eval()
-    if settings.fused:
+    if settings.fused or team.ranks or encoding_of(model):
         api.replace(model.requires_grad_(False))
+    if settings.save_to:
+        api.save(model, settings.save_to)  # type: ignore[arg-type]
     return InferenceEngine(model)
 
 
-def _accelerator(model: nn.Module) -> torch.device | None:
+def _accelerator(model: nn.Module, settings: Settings) -> torch.device | None:
     if not torch.cuda.is_available():
         return None
-    local = int(os.environ.get("LOCAL_RANK", -1))
-    default = torch.device("cuda", local if local >= 0 else torch.cuda.current_device())
-    return next((weight.device for weight in model.parameters() if weight.is_cuda), default)
+    if settings.tp_size > 1 and settings.tp_group is None and settings.mpu is None:
+        return local_gpu()  # even where every rank has called `.cuda()`, and so chosen the first
+    return next((w.device for w in model.parameters() if w.is_cuda), None) or local_gpu()
+
+
+def _ranks(settings: Settings, gpu: torch.device | None) -> Ranks | None:
+    group, size = settings.tp_group, settings.tp_size
+    if group is None and settings.mpu is not None:
+        if not hasattr(settings.mpu, "get_model_parallel_group"):
+            raise TypeError(f"mpu is {settings.mpu!r}, which has no get_model_parallel_group()")
+        group = settings.mpu.get_model_parallel_group()
+    if group is None:
+        return Ranks(join_group(size, gpu=gpu is not None)) if size > 1 else None
+    ranks = Ranks(group)
+    if size not in (1, ranks.size):
+        raise ValueError(f"tp_size is {size}, but the group that is given has {ranks.size} ranks")
+    return ranks
+
+
+def _check_injection_policy(policy: Any, model: nn.Module) -> None:
+    """The cuts come from fastinf's own policy, so this only catches one meant for another model."""
+    if not isinstance(policy, Mapping | None):
+        raise TypeError(f"injection_policy is {policy!r}, expected a dict from a layer's class")
+    for kind, given in (policy or {}).items():
+        title = getattr(kind, "__name__", kind)
+        layers = [m for m in model.modules() if title in (c.__name__ for c in type(m).__mro__)]
+        if not layers:
+            raise ValueError(f"injection_policy names {title}, which {type(model).__name__} lacks")
+        paths = {f".{path}" for layer in layers for path, _ in layer.named_modules()}
+        for name in given if isinstance(given, list | tuple) else [given]:
+            if not any(path.endswith(str(name)) for path in paths):
+                raise ValueError(f"injection_policy names {name!r}, which is no module of {title}")
+
+
+def _check_experts(counts: tuple[Any, ...], model: nn.Module) -> None:
+    config = getattr(model, "config", None)
+    own = [getattr(config, key, None) for key in ("num_local_experts", "num_experts")]
+    if any(count not in own for count in counts):
+        raise ValueError(
+            f"cannot honour moe.moe_experts={list(counts)}: the model's config does not have that "
+            "many, and fastinf does not run DeepSpeed-MoE layers"
+        )
