@@ -27,8 +27,9 @@ NOT_FINITE = -1  # in a token's place, for logits that give no distribution
 _TOO_FEW = -2  # the candidates do not cover the nucleus
 
 _FOLD = 32  # tokens that one maximum stands for, in the search for the largest
-_BUCKETS = 256  # where nothing is cut off, a first race chooses among these
+_BUCKETS = 128  # where nothing is cut off, a first race chooses among these
 _NUCLEUS = 256  # candidates at first, under top-p alone
+_CPU_CHUNK = 1 << 19  # logits searched at a time, so that the temporaries stay in cache
 
 
 class _Search(NamedTuple):
@@ -38,7 +39,7 @@ class _Search(NamedTuple):
 
 def choose(logits: Tensor, requests: list[Request], ranks: Ranks | None) -> list[int]:
     """May overwrite the logits. It waits for the device once, and again for a wide nucleus."""
-    logits = _adjusted(logits, requests)
+    _adjust(logits, requests)
     searches: dict[_Search | None, list[int]] = defaultdict(list)
     for row, request in enumerate(requests):
         searches[_first_search(request.options)].append(row)
@@ -46,11 +47,9 @@ def choose(logits: Tensor, requests: list[Request], ranks: Ranks | None) -> list
     while searches:
         reader = LateReader(logits.device, lag=0)
         for search, rows in searches.items():
-            if search is None:
-                reader.request(_argmax(logits))
-            else:
-                own = logits if len(rows) == len(logits) else logits[_upload(rows, logits)]
-                reader.request(*_candidates(own, [requests[row] for row in rows], search))
+            reader.request(
+                *_search(logits, requests, rows, search) if search else [_argmax(logits)]
+            )
         wider: dict[_Search | None, list[int]] = {}
         for (search, rows), found in zip(searches.items(), reader.collect(drain=True), strict=True):
             if search is None:
@@ -77,8 +76,8 @@ def _first_search(options: Options) -> _Search | None:
     return _Search(_NUCLEUS if options.top_p < 1 else 0, weighed=True)
 
 
-def _adjusted(logits: Tensor, requests: list[Request]) -> Tensor:
-    """After repetition penalties and minimum lengths."""
+def _adjust(logits: Tensor, requests: list[Request]) -> None:
+    """Applies repetition penalties and minimum lengths."""
     width = logits.shape[1]
     seen, penalties, banned = [], [], []
     for row, request in enumerate(requests):
@@ -89,13 +88,12 @@ def _adjusted(logits: Tensor, requests: list[Request]) -> Tensor:
         if request.made < request.options.min_new_tokens:
             banned += [row * width + token for token in request.options.eos_token_id]
     if seen:
-        logits = logits.float()
         places, factors = (_upload(np.concatenate(parts), logits) for parts in (seen, penalties))
-        scores = logits.view(-1)[places]
-        logits.view(-1)[places] = torch.where(scores < 0, scores * factors, scores / factors)
+        scores = logits.take(places)
+        scores = torch.where(scores < 0, scores * factors, scores / factors)
+        logits.view(-1).index_copy_(0, places, scores.to(logits.dtype))
     if banned:
         logits.view(-1).index_fill_(0, _upload(banned, logits), -math.inf)
-    return logits
 
 
 def _argmax(logits: Tensor) -> Tensor:
@@ -117,6 +115,19 @@ def _argmax(logits: Tensor) -> Tensor:
     return tokens
 
 
+def _search(
+    logits: Tensor, requests: list[Request], rows: list[int], search: _Search
+) -> list[Tensor]:
+    step = max(_CPU_CHUNK // logits.shape[1], 1) if logits.is_cpu else len(rows)
+    found = []
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
+        adjacent = some[-1] - some[0] < len(some)
+        own = logits[some[0] : some[-1] + 1] if adjacent else logits[_upload(some, logits)]
+        found.append(_candidates(own, [requests[row] for row in some], search))
+    return found[0] if len(found) == 1 else [torch.cat(part) for part in zip(*found, strict=True)]
+
+
 def _candidates(logits: Tensor, requests: list[Request], search: _Search) -> list[Tensor]:
     """Their ids and logits and, if the search is weighed, the row's weight where its top's is 1."""
     rows, size = logits.shape
@@ -125,7 +136,8 @@ def _candidates(logits: Tensor, requests: list[Request], search: _Search) -> lis
     total = []
     if search.weighed:
         coldness = _upload(_coldness(requests).astype(np.float32), logits)
-        weights = (logits - logits.amax(1, keepdim=True).float()).mul_(coldness).exp_()
+        weights = logits.to(torch.float32, copy=True)
+        weights.sub_(weights.amax(1, keepdim=True)).mul_(coldness).exp_()
         buckets = weights.view(rows, -1, _BUCKETS).sum(1)
         total = [buckets.sum(1, keepdim=True)]
     if not search.width:
@@ -138,10 +150,11 @@ def _candidates(logits: Tensor, requests: list[Request], search: _Search) -> lis
         values, ids = logits.topk(min(search.width, size))
         return [ids, values.float(), *total]
     # The k largest logits all lie in the k folds with the largest maxima.
-    best = logits.view(rows, _FOLD, folded).amax(1).topk(search.width, sorted=False).indices
+    maxima = logits.view(rows, _FOLD, folded).amax(1).float()
+    best = maxima.topk(search.width, sorted=False).indices
     ids = _members(best, folded, logits)
-    values, places = logits.gather(1, ids).topk(search.width)
-    return [ids.gather(1, places), values.float(), *total]
+    values, places = logits.gather(1, ids).float().topk(search.width)
+    return [ids.gather(1, places), values, *total]
 
 
 def _members(classes: Tensor, modulus: int, logits: Tensor) -> Tensor:
