@@ -1,6 +1,7 @@
 import json
 import shutil
 import statistics
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from transformers import GenerationConfig
 
 import fastinf
 from fastinf.cli import bench
+from fastinf.hf.fitting import encoding_of
 
 QUICK = ["--prompt-tokens", 5, "--new-tokens", 4, "--repeats", 3, "--batch", 2]
 
@@ -44,6 +46,20 @@ def test_table(command, folders):
     assert [line.split()[0] for line in lines[2:]] == ["tokens/s", "stock", "fastinf", "fastinf"]
 
 
+def test_only_our_side_is_quantised(command, monkeypatch):
+    timed, generation = [], bench._generation
+
+    def spy(*args):
+        workload = generation(*args)
+        return replace(workload, call=lambda model: (timed.append(model), workload.call(model)))
+
+    monkeypatch.setattr(bench, "_generation", spy)
+    assert (
+        "fastinf int4 runs at" in command("bench", "decoder", *QUICK, "--quantize", "int4").stdout
+    )
+    assert [encoding_of(model) for model in timed[-2:]] == [None, "int4"]
+
+
 def test_end_tokens_do_not_shorten_a_run(command, folders, tmp_path):
     shutil.copytree(folders["decoder"], tmp_path, dirs_exist_ok=True)
     GenerationConfig(eos_token_id=list(range(32))).save_pretrained(tmp_path)
@@ -58,7 +74,7 @@ def test_the_sides_take_turns():
 
 
 def test_refuses_a_model_that_ran_on_stock(command, monkeypatch):
-    monkeypatch.setattr(fastinf, "replace", lambda model, strict: model)
+    monkeypatch.setattr(fastinf, "replace", lambda model, **options: model)
     result = command("bench", "encoder", *QUICK)
     assert (result.exit_code, result.stdout) == (1, "")
     assert "did not run on fastinf's kernels" in result.stderr

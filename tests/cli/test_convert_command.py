@@ -30,3 +30,20 @@ def test_a_bare_state_dict_needs_a_config(command, folders, tmp_path):
     assert "--config" in command("generate", path, "w1").stderr
     found = command("generate", path, "w1", "--config", folders["decoder"])
     assert found.stdout == command("generate", "decoder", "w1").stdout != ""
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_a_quantised_folder_answers_as_quantising_on_load_does(command, tmp_path, quantize):
+    result = command("convert", "decoder", tmp_path, "--quantize", quantize)
+    assert f"in float32 with {quantize} weights to" in result.stdout
+    saved = command("generate", str(tmp_path), "w1 w2")
+    fresh = command("generate", "decoder", "w1 w2", "--quantize", quantize)
+    assert saved.stdout == fresh.stdout != ""
+    assert all(f"with {quantize} weights" in run.stderr for run in (saved, fresh))
+    assert "use the float checkpoint" in command("bench", str(tmp_path)).stderr
+
+
+def test_a_hugging_face_folder_cannot_be_quantised(command, tmp_path):
+    result = command("convert", "decoder", tmp_path / "out", "--to", "hf", "--quantize", "int8")
+    assert result.exit_code == 2
+    assert not (tmp_path / "out").exists()

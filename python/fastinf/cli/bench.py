@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 
 import fastinf
 from fastinf.cli.loading import check_length, describe_device, describe_dtype
+from fastinf.ops._quantized import Encoding
 
 WARM_UP_CALLS = 2
 SHORTEST_TIMING = 0.1  # seconds; quicker calls are timed several at once
@@ -41,6 +42,7 @@ class Timing:
 class Comparison:
     model: str
     dtype: str
+    quantize: Encoding | None  # of fastinf's side alone
     device: str
     workload: str
     items: int
@@ -53,7 +55,12 @@ class Comparison:
 
 @torch.no_grad()
 def compare(
-    stock: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats: int
+    stock: Any,
+    batch: int,
+    prompt_tokens: int,
+    new_tokens: int,
+    repeats: int,
+    quantize: Encoding | None,
 ) -> Comparison:
     torch.manual_seed(0)
     for parameter in stock.parameters():
@@ -63,7 +70,7 @@ def compare(
     else:
         stock = stock.base_model
         workload = _encoding(stock, batch, prompt_tokens)
-    fused = fastinf.replace(copy.deepcopy(stock), strict=True)
+    fused = fastinf.replace(copy.deepcopy(stock), quantize=quantize, strict=True)
     calls_before = fastinf.explain(fused).fused_calls
     calls = [partial(workload.call, model) for model in (stock, fused)]
     stock_timing, fused_timing = (
@@ -76,6 +83,7 @@ def compare(
     return Comparison(
         model=stock.name_or_path,
         dtype=describe_dtype(stock.dtype),
+        quantize=quantize,
         device=describe_device(stock.device),
         workload=workload.description,
         items=workload.items,
@@ -90,13 +98,14 @@ def compare(
 def print_comparison(comparison: Comparison) -> None:
     headers = [f"{comparison.unit}/s", "median ms", "range ms"]
     table = Table("", *(Column(header, justify="right") for header in headers), box=None)
-    for name, timing in (("stock", comparison.stock), ("fastinf", comparison.fastinf)):
+    ours = f"fastinf {comparison.quantize}" if comparison.quantize else "fastinf"
+    for name, timing in (("stock", comparison.stock), (ours, comparison.fastinf)):
         spread = f"{1e3 * min(timing.seconds):.2f}-{1e3 * max(timing.seconds):.2f}"
         median = f"{1e3 * timing.median_seconds:.2f}"
         table.add_row(name, f"{timing.items_per_second:.1f}", median, spread)
     print(f"{comparison.model} ({comparison.dtype}, {comparison.device})\n{comparison.workload}")
     Console().print(table)
-    print(f"fastinf runs at {comparison.speedup:.2f}x the speed of stock")
+    print(f"{ours} runs at {comparison.speedup:.2f}x the speed of stock")
 
 
 def _generation(model: Any, batch: int, prompt_tokens: int, new_tokens: int) -> Workload:

@@ -1,7 +1,9 @@
 """`fastinf generate`: one streamed answer, and its speed."""
 
 import re
+import sys
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,17 +11,32 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel, TextStreamer
 
 from fastinf.checkpoints.huggingface import has_tokenizer
-from fastinf.cli.loading import check_length, describe_device, describe_dtype, position_limit
+from fastinf.cli.loading import check_length, describe_model, position_limit
+from fastinf.cli.prompts import encode
 
 # A terminal would obey these, and a model can write anything.
 CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+@dataclass(frozen=True)
+class Settings:
+    max_new_tokens: int
+    temperature: float
+    seed: int | None
+    chat: bool
+
+    def sampling(self) -> dict[str, Any]:
+        if not self.temperature:
+            return {"do_sample": False}
+        return {"do_sample": True, "temperature": self.temperature}
+
+
 class TimedStreamer(TextStreamer):
     """Prints the answer, and notes when each of its tokens came."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, *, silent: bool = False) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._silent = silent
         self.arrivals: list[float] = []
 
     def put(self, value: Tensor) -> None:
@@ -28,48 +45,39 @@ class TimedStreamer(TextStreamer):
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(CONTROL_CHARACTERS.sub("", text), stream_end)
+        if not self._silent:
+            super().on_finalized_text(CONTROL_CHARACTERS.sub("", text), stream_end)
 
 
-def stream_answer(
-    model: Any, prompt: str, max_new_tokens: int, temperature: float, seed: int | None, chat: bool
-) -> str:
-    """Prints the answer as it comes, and returns a line about its speed."""
+def load_tokenizer(model: Any) -> Any:
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text: pass a decoder")
     if not has_tokenizer(model.name_or_path):
         raise ValueError("the checkpoint has no tokenizer: pass --config with a model that has it")
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path)
-    ids = _encode(tokenizer, prompt, chat).to(model.device)
+    return AutoTokenizer.from_pretrained(model.name_or_path)
+
+
+def stream_answer(model: Any, prompt: str, settings: Settings, *, writes: bool) -> None:
+    """Prints the answer as it comes, and then a line about its speed."""
+    tokenizer = load_tokenizer(model)
+    ids = torch.tensor([encode(tokenizer, prompt, settings.chat)], device=model.device)
     check_length(model, ids.size(1) + 1, "shorten the prompt")
-    if seed is not None:
-        torch.manual_seed(seed)
+    if settings.seed is not None:
+        torch.manual_seed(settings.seed)
     if model.generation_config.pad_token_id is None:
         model.generation_config.pad_token_id = 0  # one sequence is never padded
 
-    streamer = TimedStreamer(tokenizer)
+    streamer = TimedStreamer(tokenizer, silent=not writes)
     start = time.perf_counter()
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        max_new_tokens=min(max_new_tokens, position_limit(model) - ids.size(1)),
+        max_new_tokens=min(settings.max_new_tokens, position_limit(model) - ids.size(1)),
         streamer=streamer,
-        **(
-            {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        ),
+        **settings.sampling(),
     )
-    return _describe_speed(model, start, streamer.arrivals)
-
-
-def _encode(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
-    if chat and tokenizer.chat_template:
-        turns = [{"role": "user", "content": prompt}]
-        encoded = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)
-    else:
-        encoded = tokenizer(prompt)
-    if not encoded["input_ids"]:
-        raise ValueError("the prompt is empty")
-    return torch.tensor([encoded["input_ids"]])
+    if writes:
+        print(_describe_speed(model, start, streamer.arrivals), file=sys.stderr)
 
 
 def _describe_speed(model: PreTrainedModel, start: float, arrivals: list[float]) -> str:
@@ -77,4 +85,4 @@ def _describe_speed(model: PreTrainedModel, start: float, arrivals: list[float])
     line = f"{count} token{'s' if count > 1 else ''}: the first in {first - start:.2f} s"
     if last > first:
         line += f", then {(count - 1) / (last - first):.1f} tokens/s"
-    return f"{line} ({describe_dtype(model.dtype)}, {describe_device(model.device)})"
+    return f"{line} ({describe_model(model)})"

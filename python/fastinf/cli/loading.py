@@ -2,14 +2,23 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
 
 import torch
+import torch.distributed as dist
 import transformers
 from transformers import PreTrainedModel
 
 import fastinf
 from fastinf.checkpoints.building import build
 from fastinf.checkpoints.sources import open_checkpoint
+from fastinf.compat.launch import join_group, local_gpu
+from fastinf.hf.fitting import encoding_of, shard_of
+from fastinf.ops._quantized import Encoding
+
+Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 def load_stock(source: str, config: str | None, dtype: str, device: str) -> PreTrainedModel:
@@ -18,10 +27,48 @@ def load_stock(source: str, config: str | None, dtype: str, device: str) -> PreT
 
 
 def load_fused(
-    source: str, config: str | None, dtype: str, device: str, *, strict: bool
+    source: str,
+    config: str | None,
+    dtype: str,
+    device: str,
+    quantize: Encoding | None,
+    group: Group,
+    *,
+    strict: bool,
 ) -> PreTrainedModel:
     place, precision = _prepare(source, dtype, device)
-    return fastinf.load(source, config=config, device=place, dtype=precision, strict=strict)
+    if not leads(group):
+        transformers.logging.disable_progress_bar()
+    return fastinf.load(
+        source,
+        config=config,
+        device=local_gpu() if group and place.type == "cuda" else place,
+        dtype=precision,
+        quantize=quantize,
+        tp_group=group,
+        strict=strict,
+    )
+
+
+@contextmanager
+def tensor_parallel(size: int, device: str) -> Iterator[Group]:
+    """The group of the processes that torchrun has started, or None for a size of 1."""
+    if size == 1:
+        yield None
+        return
+    place = _choose_device(device)
+    if place.index is not None:
+        raise ValueError(f"--device is {device}, but each rank takes its own GPU: use cuda")
+    joined = dist.is_available() and dist.is_initialized()
+    yield join_group(size, gpu=place.type == "cuda")
+    # Not after an error, when the other ranks may never get here.
+    if not joined:
+        dist.destroy_process_group()
+
+
+def leads(group: Group) -> bool:
+    """Whether this is the process that prints."""
+    return group is None or group.rank() == 0
 
 
 def check_length(model: PreTrainedModel, tokens: int, remedy: str) -> None:
@@ -32,6 +79,17 @@ def check_length(model: PreTrainedModel, tokens: int, remedy: str) -> None:
 
 def position_limit(model: PreTrainedModel) -> int:
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or sys.maxsize
+
+
+def describe_model(model: PreTrainedModel) -> str:
+    shard = shard_of(model)
+    ranks = f", on each of {shard.ranks.size} ranks" if shard else ""
+    return f"{describe_weights(model)}, {describe_device(model.device)}{ranks}"
+
+
+def describe_weights(model: PreTrainedModel) -> str:
+    encoding = encoding_of(model)
+    return describe_dtype(model.dtype) + (f" with {encoding} weights" if encoding else "")
 
 
 def describe_device(device: torch.device) -> str:

@@ -19,6 +19,12 @@ Dtype = Annotated[
     typer.Option(help="auto is the checkpoint's own."),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto is a GPU if there is one.")]
+Quantize = Annotated[
+    Literal["int8", "int4"] | None, typer.Option(help="Keep the weights as codes of this size.")
+]
+TpSize = Annotated[
+    int, typer.Option(min=1, help="Share the model among so many processes of torchrun.")
+]
 
 app = typer.Typer(
     help="Hugging Face models on hand-written fused kernels.",
@@ -31,7 +37,13 @@ app = typer.Typer(
 @app.command()
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to answer or continue.")],
+    prompt: Annotated[str | None, typer.Argument(help="The text to answer or continue.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--input", help='Many prompts: {"prompt": "..."} on each line.')
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", help="A new file for the results of --input.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest answer.")] = 256,
     temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0,
     seed: Annotated[int | None, typer.Option(min=0, max=2**32 - 1, help="For sampling.")] = None,
@@ -39,14 +51,35 @@ def generate(
     config: Config = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
+    quantize: Quantize = None,
+    tp_size: TpSize = 1,
+    cache_gib: Annotated[
+        float | None,
+        typer.Option(min=0, max=2**20, help="The KV cache for --input; 2 at most by default."),
+    ] = None,
 ) -> None:
-    """Stream a model's answer to standard output, and its speed to standard error."""
+    """Stream a model's answer to a prompt, or answer a file of prompts in batches."""
+    if (prompt is None) == (source is None):
+        raise typer.BadParameter("give either a PROMPT or --input FILE")
+    if source is None and (target is not None or cache_gib is not None):
+        raise typer.BadParameter("--output and --cache-gib go with --input")
     with _errors_as_messages():
-        from fastinf.cli.generate import stream_answer
-        from fastinf.cli.loading import load_fused
+        from fastinf.cli.batch import Files, answer_file
+        from fastinf.cli.generate import Settings, stream_answer
+        from fastinf.cli.loading import leads, load_fused, tensor_parallel
 
-        loaded = load_fused(model, config, dtype, device, strict=True)
-        typer.echo(stream_answer(loaded, prompt, max_new_tokens, temperature, seed, chat), err=True)
+        settings, status = Settings(max_new_tokens, temperature, seed, chat), 0
+        files = None if source is None else Files(source, target)
+        with tensor_parallel(tp_size, device) as group:
+            if files:
+                files.check(shared=group is not None, writes=leads(group))
+            loaded = load_fused(model, config, dtype, device, quantize, group, strict=True)
+            if files:
+                status = answer_file(loaded, files, settings, cache_gib, writes=leads(group))
+            else:
+                stream_answer(loaded, prompt or "", settings, writes=leads(group))
+    # torchrun ends every rank as soon as one fails, and the first may still be writing.
+    raise typer.Exit(status if leads(group) else 0)
 
 
 @app.command()
@@ -59,6 +92,7 @@ def bench(
     config: Config = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
+    quantize: Quantize = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Time stock transformers and fastinf in turns: a decoder's generate, an encoder's forward."""
@@ -67,7 +101,7 @@ def bench(
         from fastinf.cli.loading import load_stock
 
         loaded = load_stock(model, config, dtype, device)
-        comparison = compare(loaded, batch, prompt_tokens, new_tokens, repeats)
+        comparison = compare(loaded, batch, prompt_tokens, new_tokens, repeats, quantize)
     if as_json:
         typer.echo(json.dumps(asdict(comparison), indent=2))
     else:
@@ -84,23 +118,36 @@ def convert(
     config: Config = None,
     dtype: Dtype = "auto",
     device: Device = "auto",
+    quantize: Quantize = None,
+    tp_size: TpSize = 1,
 ) -> None:
     """Write any checkpoint as a folder that loads with no conversion."""
+    if to == "hf" and (quantize or tp_size > 1):
+        raise typer.BadParameter("--quantize and --tp-size need --to flat")
     with _errors_as_messages():
         import fastinf
         from fastinf.checkpoints import saving
-        from fastinf.cli.loading import describe_dtype, load_fused, load_stock
+        from fastinf.cli.loading import (
+            describe_weights,
+            leads,
+            load_fused,
+            load_stock,
+            tensor_parallel,
+        )
 
         # The folder is checked before a load that may take minutes.
-        if to == "flat":
-            saving.files_to_replace(folder)
-            model = load_fused(source, config, dtype, device, strict=False)
-            fastinf.save(model, folder)
-        else:
-            saving.check_holds_no_model(folder)
-            model = load_stock(source, config, dtype, "cpu")
-            saving.save_huggingface(model, folder)
-    typer.echo(f"wrote {type(model).__name__} in {describe_dtype(model.dtype)} to {folder}")
+        with tensor_parallel(tp_size, device) as group:
+            if to == "flat":
+                saving.files_to_replace(folder)
+                model = load_fused(source, config, dtype, device, quantize, group, strict=False)
+                fastinf.save(model, folder)
+            else:
+                saving.check_holds_no_model(folder)
+                model = load_stock(source, config, dtype, "cpu")
+                saving.save_huggingface(model, folder)
+    if leads(group):
+        ranks = f" for {tp_size} ranks" if group else ""
+        typer.echo(f"wrote {type(model).__name__} in {describe_weights(model)}{ranks} to {folder}")
 
 
 @contextmanager

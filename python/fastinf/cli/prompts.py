@@ -1,0 +1,107 @@
+"""The file of `fastinf generate --input`: a JSON object on each line, and its prompt's tokens."""
+
+import json
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+MAX_LINE = 1 << 24  # characters; a million tokens of text take a quarter of that
+
+_EXAMPLE = '{"prompt": "..."}'
+
+
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank. Bad bytes and excess length are left for `parse` to refuse."""
+    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            rest = line
+            while rest and not rest.endswith("\n"):
+                rest = file.readline(MAX_LINE)
+            if not line.isspace() or len(line) > MAX_LINE:
+                yield number, line
+
+
+def parse(line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE:
+        raise ValueError(f"it is longer than {MAX_LINE:,} characters")
+    if "\0" in line or not _is_unicode(line):
+        raise ValueError("it is not UTF-8 text: save the file as UTF-8")
+    try:
+        record = json.loads(line.rstrip(), object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"bad JSON at column {error.colno} ({error.msg}), expected one object such as "
+            f"{_EXAMPLE} on each line"
+        ) from None
+    except RecursionError:
+        raise ValueError("its JSON is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"found {reprlib.repr(record)}, expected an object such as {_EXAMPLE}")
+    if not isinstance(record.get("id"), str | int | None):
+        raise ValueError(f"id is {reprlib.repr(record['id'])}, expected a string or an integer")
+    return record
+
+
+def take_prompt(record: dict[str, Any], tokenizer: Any, chat: bool) -> list[Any]:
+    """Takes "prompt" or "messages" out of the record, as token ids."""
+    if ("prompt" in record) == ("messages" in record):
+        raise ValueError(
+            f'expected either "prompt" or "messages", found the keys {reprlib.repr(list(record))}'
+        )
+    if "messages" in record:
+        return _encode_turns(tokenizer, record.pop("messages"))
+    prompt = record.pop("prompt")
+    if not isinstance(prompt, str | list):
+        raise ValueError(f"prompt is {reprlib.repr(prompt)}, expected text or token ids")
+    return encode(tokenizer, prompt, chat) if isinstance(prompt, str) else prompt
+
+
+def encode(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    if chat and tokenizer.chat_template:
+        return _encode_turns(tokenizer, [{"role": "user", "content": prompt}])
+    _check_unicode(prompt)
+    if not (ids := tokenizer.encode(prompt, verbose=False)):
+        raise ValueError("the prompt is empty")
+    return ids
+
+
+def _encode_turns(tokenizer: Any, turns: Any) -> list[int]:
+    if not tokenizer.chat_template:
+        raise ValueError('the model has no chat template: give "prompt", not "messages"')
+    if not (turns and isinstance(turns, list) and all(map(_is_turn, turns))):
+        raise ValueError('expected "messages" to be a list of {"role": "...", "content": "..."}')
+    try:
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses it: {error}") from None
+    _check_unicode(text)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def _is_turn(turn: Any) -> bool:
+    return isinstance(turn, dict) and all(isinstance(turn.get(k), str) for k in ("role", "content"))
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _check_unicode(prompt: str) -> None:
+    if not _is_unicode(prompt):
+        raise ValueError("the prompt is not Unicode text: it has a lone surrogate or a bad byte")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f"the key {reprlib.repr(key)} is there twice")
+    return found
