@@ -16,7 +16,7 @@ from fastinf.model.ranks import Ranks
 from fastinf.model.sharding import Cut, Share, cuts_of_parts
 from fastinf.model.spec import Unsupported
 from fastinf.ops._quantized import ENCODINGS, Encoding
-from fastinf.ops._quantizer import quantize
+from fastinf.ops._quantizer import check_range, quantize
 from fastinf.policies.base import families
 from fastinf.policies.binding import check_modules
 from fastinf.policies.layout import Role, backbones_of, is_transposed, products_of
@@ -48,12 +48,9 @@ class Fitting:
         if name not in self.encodings:
             return values.to(dtype)
         transposed = is_transposed(self.model, name)
-        try:
-            matrix = quantize(
-                values.T if transposed else values.flatten(0, -2), self.encodings[name]
-            )
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be quantised: {error}") from None
+        with _naming(name):
+            rows = values.T if transposed else values.flatten(0, -2)
+            matrix = quantize(rows, self.encodings[name])
         return QuantizedWeight(matrix, values.shape, dtype, transposed)
 
     def apply(self) -> None:
@@ -165,8 +162,17 @@ def _vocabularies(model: nn.Module) -> Iterator[Tensor]:
 def _check_values(name: str, parameter: Tensor, *, quantised: bool) -> None:
     if parameter.is_meta:
         raise ValueError(f"{name} is on the meta device: pass checkpoint= to give it values")
-    if quantised and not torch.stack(parameter.detach().aminmax()).isfinite().all():
-        raise ValueError(f"{name} cannot be quantised: it holds a value that is not finite")
+    if quantised:
+        with _naming(name):
+            check_range(parameter)
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name} cannot be quantised: {error}") from None
 
 
 @contextmanager

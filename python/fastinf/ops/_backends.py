@@ -2,9 +2,12 @@
 
 import os
 
-import torch  # before _C, which then shares torch's OpenMP runtime
+import torch
 
 from fastinf import _C
+
+if torch.__version__ < "2.11.0.dev0":  # torch's string compares as a version
+    raise ImportError(f"fastinf needs torch 2.11 or later, found {torch.__version__}: upgrade it")
 
 BACKENDS: dict[torch.device, _C.Backend] = {}
 
