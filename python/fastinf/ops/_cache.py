@@ -1,20 +1,23 @@
 """A caller's lengths and cache, checked on the host and made into the table that kernels trust."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastinf.ops._checks import expect_plain, expect_tensor
 from fastinf.ops._operands import DENSE_PAGE_SHIFT, KvTable, describe_cache, is_aligned
 
 Integers = Sequence[int] | Tensor
 
 MIN_PAGE_SIZE = 16
 MAX_KEYS = 1 << DENSE_PAGE_SHIFT
+MAX_ENTRIES = 1 << 26  # of lengths or a page table, which are read into Python lists
 
 
 class KvCache(NamedTuple):
@@ -77,8 +80,7 @@ def _check_storage(cache: KvCache, k: Tensor) -> None:
     keys, values = cache.keys, cache.values
     for name, tensor in (("cache.keys", keys), ("cache.values", values)):
         subject = f"attention: {name}"
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{subject} must be a torch.Tensor, found {type(tensor).__name__}")
+        expect_tensor("attention", name, tensor)
         if tensor.dtype != k.dtype:
             raise TypeError(f"{subject} has dtype {tensor.dtype}, expected {k.dtype}")
         if tensor.device != k.device:
@@ -99,20 +101,32 @@ def _check_storage(cache: KvCache, k: Tensor) -> None:
         raise ValueError(
             f"attention: the cache has stride {keys.stride(3)} in its last dimension, expected 1"
         )
-    if keys.data_ptr() == values.data_ptr() or _overlaps_itself(keys):
+    if _share_memory(keys, values):
         raise ValueError(
             "attention: slots of the cache share memory: give keys and values their own, "
             "and clone an expanded tensor"
         )
 
 
-def _overlaps_itself(tensor: Tensor) -> bool:
+def _share_memory(keys: Tensor, values: Tensor) -> bool:
+    """Whether any two elements of these tensors, of one shape and strides, may meet."""
+    dims = sorted(dim for dim in zip(keys.stride(), keys.shape, strict=True) if dim[1] > 1)
     extent = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < extent:
+    for stride, size in dims:
+        if stride < extent:
             return True
         extent += stride * (size - 1)
-    return False
+    # They meet if steps along the dimensions can close the gap. A stride exceeds all that the
+    # smaller ones span, so only the two counts of steps that end nearest can lead there.
+    gaps = {abs(keys.data_ptr() - values.data_ptr()) // keys.itemsize}
+    for stride, size in reversed(dims):
+        gaps = {
+            abs(gap - steps * stride)
+            for gap in gaps
+            for steps in (gap // stride, gap // stride + 1)
+            if steps < size
+        }
+    return 0 in gaps
 
 
 def _check_dense(keys: Tensor, rows: list[int], cached: list[int]) -> None:
@@ -130,7 +144,7 @@ def _pages_in_use(
         raise ValueError(
             f"attention: pages have {slots} slots, expected a power of two from {MIN_PAGE_SIZE}"
         )
-    lists = page_table.tolist() if isinstance(page_table, Tensor) else page_table
+    lists = _listed("cache.page_table", page_table)
     _expect_one_each("cache.page_table", "rows", len(lists), len(rows))
     used, written = [], []
     for sequence, (listed, new, old) in enumerate(zip(lists, rows, cached, strict=True)):
@@ -178,8 +192,28 @@ def _counts(name: str, values: Integers) -> list[int]:
 
 
 def _integers(name: str, values: Integers) -> list[int]:
+    entries = _listed(name, values)
     try:
-        return list(map(operator.index, values.tolist() if isinstance(values, Tensor) else values))
+        return list(map(operator.index, entries))
+    except TypeError as error:
+        raise TypeError(f"attention: {name} must be a list of integers ({error})") from None
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if isinstance(values, Tensor):
+        expect_plain("attention", name, values)
+        if values.is_meta:
+            raise ValueError(f"attention: {name} is on meta, expected a tensor that has values")
+        count = math.prod(max(size, 1) for size in values.shape)
+    else:
+        try:
+            count = operator.length_hint(values)
+        except OverflowError:
+            count = MAX_ENTRIES + 1
+    if count > MAX_ENTRIES:
+        raise ValueError(f"attention: {name} has more entries than the limit of 2^26")
+    try:
+        return list(values.tolist() if isinstance(values, Tensor) else values)
     except TypeError as error:
         raise TypeError(f"attention: {name} must be a list of integers ({error})") from None
 

@@ -1,0 +1,114 @@
+"""What the public ops refuse before torch or a kernel reads it. The bindings check the rest."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+MAX_SIZE = 1 << 30
+
+
+def expect_readable(op: str, **operands: object) -> None:
+    """Each tensor among the operands and their fields is plain memory, and needs no gradient."""
+    for name, tensor in _tensors(operands):
+        expect_plain(op, name, tensor)
+        if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
+            raise RuntimeError(_no_gradients(op))
+
+
+def refuse_gradients(op: str, **operands: object) -> None:
+    """The part of `expect_readable` that torch.compile can trace."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for _, tensor in _tensors(operands)):
+        raise RuntimeError(_no_gradients(op))
+
+
+def expect_plain(op: str, name: str, tensor: Tensor) -> None:
+    """The tensor's values are what lies at its address and strides."""
+    try:
+        storage = tensor.untyped_storage()
+    except NotImplementedError:  # sparse, or wrapped by torch.func
+        storage = None
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if storage is None or wraps or tensor.is_nested:
+        raise TypeError(
+            f"{op}: {name} must be a dense torch.Tensor with memory of its own, found a sparse, "
+            f"nested or wrapped {type(tensor).__name__}"
+        )
+    if tensor.is_neg():
+        raise ValueError(f"{op}: {name} is negated lazily: pass {name}.resolve_neg()")
+    shape, elements = tensor.shape, tensor.numel()
+    if not 0 < elements <= MAX_SIZE and max(shape) > MAX_SIZE:
+        raise ValueError(f"{op}: {name} has shape {list(shape)}, and the limit of a size is 2^30")
+    if elements == 0 or tensor.is_meta:
+        return
+    if not tensor.is_contiguous():
+        dims = zip(shape, tensor.stride(), strict=True)
+        elements = 1 + sum([(size - 1) * stride for size, stride in dims])
+    needed = (tensor.storage_offset() + elements) * tensor.itemsize
+    held = storage.nbytes() if storage.device.type != "meta" and tensor.data_ptr() else 0
+    if held < needed:
+        raise ValueError(
+            f"{op}: {name} spans {needed} bytes, but its storage holds {held}: "
+            "it was freed or resized"
+        )
+
+
+def expect_tensor(op: str, name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a torch.Tensor, found {type(value).__name__}")
+
+
+def expect_dims(op: str, name: str, tensor: Tensor, *dims: str) -> None:
+    expect_tensor(op, name, tensor)
+    if tensor.dim() != len(dims):
+        raise ValueError(
+            f"{op}: {name} has shape {list(tensor.shape)}, expected [{', '.join(dims)}]"
+        )
+
+
+def expect_optional(op: str, name: str, value: object, kind: type) -> None:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"{op}: {name} must be a fastinf.ops.{kind.__name__}, found {type(value).__name__}"
+        )
+
+
+def as_number(op: str, name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise TypeError(f"{op}: {name} must be a real number ({error})") from None
+
+
+def as_flag(op: str, name: str, value: Any) -> bool:
+    # Not any object's truth, by which "false" would be true.
+    if value is not None and not hasattr(value, "__bool__"):
+        raise TypeError(f"{op}: {name} must be True or False, found {type(value).__name__}")
+    try:
+        return bool(value)
+    except (ValueError, RuntimeError) as error:
+        raise TypeError(f"{op}: {name} must be True or False ({error})") from None
+
+
+def _tensors(operands: dict[str, object]) -> Iterator[tuple[str, Tensor]]:
+    for name, operand in operands.items():
+        if isinstance(operand, tuple):
+            labels = getattr(operand, "_fields", range(len(operand)))
+            for label, field in zip(labels, operand, strict=True):
+                if isinstance(field, Tensor):
+                    yield f"{name}.{label}", field
+        elif isinstance(operand, Tensor):
+            yield name, operand
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return unpack_dual(tensor).tangent is not None
+
+
+def _no_gradients(op: str) -> str:
+    return (
+        f"{op}: an input requires a gradient, and fastinf's kernels have no backward pass: "
+        f"call it under torch.no_grad(), or train with fastinf.ops.reference.{op}"
+    )

@@ -1,0 +1,182 @@
+"""The public ops on real tensors: each allocates its result and launches on the current stream."""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastinf.ops._cache import MAX_KEYS, Integers, KvCache, build_table, read_lengths, token_indices
+from fastinf.ops._checks import as_flag, as_number, expect_dims, expect_readable, expect_tensor
+from fastinf.ops._kernels import Kernels
+from fastinf.ops._operands import Activation, Norm
+from fastinf.ops._rotary import Rotary
+
+# Kernels multiply by a cap's reciprocal, in float32. No larger cap would change a score.
+SOFT_CAPS = (1e-30, 1e30)
+
+
+def normalise(
+    op: str, x: Tensor, norm: Norm, input_bias: Tensor | None, residual: Tensor | None
+) -> Tensor | tuple[Tensor, Tensor]:
+    expect_readable(
+        op, x=x, weight=norm.weight, bias=norm.bias, input_bias=input_bias, residual=residual
+    )
+    as_number(op, "eps", norm.eps)
+    rows = _as_rows(op, "x", x)
+    out = x.new_empty(x.shape)
+    total = None if residual is None else x.new_empty(x.shape)
+    Kernels(x.device).norm(
+        out.view(rows.shape),
+        rows,
+        norm,
+        input_bias=input_bias,
+        residual=_residual_rows(op, residual, x.shape),
+        sum=None if total is None else total.view(rows.shape),
+    )
+    return out if total is None else (out, total)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Norm | None,
+    activation: Activation | None,
+    gated: bool,
+    residual: Tensor | None,
+) -> Tensor:
+    expect_readable("linear", x=x, weight=weight, bias=bias, norm=norm, residual=residual)
+    _expect_eps("linear", "norm.eps", norm)
+    rows = _as_rows("linear", "x", x)
+    expect_dims("linear", "weight", weight, "features", "depth")
+    gated = as_flag("linear", "gated", gated)
+    features = weight.size(0) // 2 if gated else weight.size(0)
+    out = x.new_empty(*x.shape[:-1], features)
+    Kernels(x.device).linear(
+        out.view(len(rows), features),
+        rows,
+        weight,
+        bias,
+        norm=norm,
+        activation=activation,
+        gated=gated,
+        residual=_residual_rows("linear", residual, out.shape),
+    )
+    return out
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    lengths: Integers | None,
+    causal: bool,
+    scale: float | None,
+    cache: KvCache | None,
+    rotary: Rotary | None,
+    window: int | None,
+    alibi_slopes: Tensor | None,
+    soft_cap: float | None,
+    q_norm: Norm | None,
+    k_norm: Norm | None,
+) -> Tensor:
+    op = "attention"
+    expect_readable(op, q=q, k=k, v=v, cache=cache, rotary=rotary, alibi_slopes=alibi_slopes)
+    expect_readable(op, q_norm=q_norm, k_norm=k_norm)
+    _expect_eps(op, "q_norm.eps", q_norm)
+    _expect_eps(op, "k_norm.eps", k_norm)
+    expect_dims(op, "q", q, "tokens", "heads", "head_dim")
+    expect_dims(op, "k", k, "tokens", "kv_heads", "head_dim")
+    expect_tensor(op, "v", v)
+    (tokens, heads, head_dim), kv_heads = q.shape, k.size(1)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"attention: q has {heads} heads, expected a multiple of k's {kv_heads}")
+
+    kernels = Kernels(q.device)
+    rows, cached = read_lengths(lengths, cache, tokens)
+    table = build_table(k, rows, cached, cache)
+    if cache is not None:
+        q, k, v = _apart_from(cache, q, k, v)
+    out = q.new_empty(q.shape)
+    kernels.attention(
+        out.flatten(1),
+        q.unflatten(1, (kv_heads, heads // kv_heads)),
+        k,
+        v,
+        table,
+        scale=max(head_dim, 1) ** -0.5 if scale is None else as_number(op, "scale", scale),
+        causal=as_flag(op, "causal", causal),
+        q_norm=q_norm,
+        k_norm=k_norm,
+        rotary=None if rotary is None else _rotary_table(kernels, rotary, rows, cached, q.device),
+        interleaved=rotary is not None and as_flag(op, "rotary.interleaved", rotary.interleaved),
+        window=None if window is None else _read_window(window),
+        soft_cap=None if soft_cap is None else _read_soft_cap(soft_cap),
+        slopes=alibi_slopes,
+    )
+    if cache is not None:
+        torch.autograd.graph.increment_version((cache.keys, cache.values))
+    return out
+
+
+def _apart_from(cache: KvCache, *tensors: Tensor) -> list[Tensor]:
+    """Copies of those that lie in the cache's memory, where they could change as they are read."""
+    written = {cache.keys.untyped_storage().data_ptr(), cache.values.untyped_storage().data_ptr()}
+    return [t.clone() if t.untyped_storage().data_ptr() in written else t for t in tensors]
+
+
+def _read_window(window: Any) -> int:
+    size = as_number("attention", "window", window)
+    if not size > 0:
+        raise ValueError(f"attention: window is {window}, expected a positive number or None")
+    try:
+        return MAX_KEYS if size > MAX_KEYS else operator.index(window)
+    except TypeError as error:
+        raise TypeError(f"attention: window must be an integer ({error})") from None
+
+
+def _read_soft_cap(soft_cap: Any) -> float:
+    cap, (least, most) = as_number("attention", "soft_cap", soft_cap), SOFT_CAPS
+    if not least <= cap < math.inf:
+        raise ValueError(
+            f"attention: soft_cap is {soft_cap}, expected a finite number from {least}, or None"
+        )
+    return min(cap, most)
+
+
+def _rotary_table(
+    kernels: Kernels, rotary: Rotary, rows: list[int], cached: list[int], device: torch.device
+) -> Tensor:
+    expect_dims("attention", "rotary.frequencies", rotary.frequencies, "pairs")
+    scale = as_number("attention", "rotary.scale", rotary.scale)
+    if not abs(scale) <= torch.finfo(torch.float32).max:
+        raise ValueError("attention: rotary.scale is not finite")
+    positions = rotary.positions
+    if positions is None:
+        positions = token_indices(rows, cached).to(device)
+    table = torch.empty(sum(rows), 2, len(rotary.frequencies), dtype=torch.float32, device=device)
+    kernels.rotary_table(table, positions, rotary.frequencies, scale)
+    return table
+
+
+def _expect_eps(op: str, name: str, norm: Norm | None) -> None:
+    if isinstance(norm, Norm):
+        as_number(op, name, norm.eps)
+
+
+def _as_rows(op: str, name: str, tensor: Tensor) -> Tensor:
+    expect_tensor(op, name, tensor)
+    if tensor.dim() == 0:
+        raise ValueError(f"{op}: {name} is a scalar, expected at least one dimension")
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.size(-1))
+
+
+def _residual_rows(op: str, residual: Tensor | None, shape: torch.Size) -> Tensor | None:
+    if residual is None:
+        return None
+    rows = _as_rows(op, "residual", residual)
+    if residual.shape != shape:
+        raise ValueError(f"{op}: residual has shape {list(residual.shape)}, expected {list(shape)}")
+    return rows
