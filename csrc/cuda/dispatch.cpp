@@ -185,7 +185,7 @@ ExpertsPlan plan_experts(const ExpertsArgs& args, const LinearArgs& into, const 
   const auto plan = [&](const LinearArgs& product) -> LinearPlan {
     if (tile == 1) return plan_gemv(product, device);
     if (tile == kSimpleTokens) return {LinearKernel::kSimple, false, tile};
-    if (tile > kQuantizedSkinnySide) return {LinearKernel::kTiled, false, tile, tile};
+    if (tile > kRoutedSkinnyTokens) return {LinearKernel::kTiled, false, tile, tile};
     return {LinearKernel::kSkinny, false, tile, 32, static_cast<int>(product.depth)};
   };
   // Only an expert's last tile has room left, and it holds at least one token.

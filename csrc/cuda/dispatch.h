@@ -26,7 +26,8 @@ struct alignas(16) TokenTile {
 };
 
 // What the linear kernels compute. Their tokens come in tiles of at most the plan's `block_tokens`:
-// in order and all with the same weights, or as a table says that an earlier kernel wrote.
+// in order and all with the same weights, or as a table says that an earlier kernel wrote. For the
+// GEMVs, tile i is token i either way.
 struct Product : LinearArgs {
   int tile_count = 0;
   const TokenTile* tiles = nullptr;  // optional, [tile_count]; then there is no norm and no bias
@@ -41,6 +42,9 @@ inline constexpr int kQuantizedGemvThreads = 512;
 // With codes, a skinny block has this many rows and at most as many tokens. Beyond the tokens of
 // one tensor-core instruction, a norm redone in each block would cost more than decoding does.
 inline constexpr int kQuantizedSkinnySide = 32, kQuantizedNormTokens = 8;
+
+// Larger skinny blocks have no registers to spare for a table of tiles.
+inline constexpr int kRoutedSkinnyTokens = 32;
 
 struct LinearPlan {
   LinearKernel kernel;

@@ -19,25 +19,31 @@ constexpr int kRoundBytes = kMaxThreads * kLoads * sizeof(Chunk);
 // A band has as many rows as one round of loads covers. Only the smallest ever needs more rounds.
 constexpr int kMinRows = 2;
 
+// Three, but for the one kernel that would spill.
 template <typename T, int kRows>
-__global__ void __launch_bounds__(kMaxThreads, 3) gemv_kernel(const Product args) {
+constexpr int kResidentBlocks = sizeof(T) == 4 && kRows == kMinRows ? 2 : 3;
+
+template <typename T, int kRows>
+__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks<T, kRows>)
+    gemv_kernel(const Product args) {
   constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
   ptx::launch_dependents();
   const TokenTile tile = take_tile<1>(args, blockIdx.y);
-  const int band = blockIdx.x, token = tile.begin;
+  const int band = blockIdx.x, token = blockIdx.y;
   const int depth = static_cast<int>(args.depth);
   const int first = thread_id() * kSize, step = thread_count() * kSize;
-  const T* x = row_of<T>(args.x, input_row(args, tile, token));
+  const T* x = row_of<T>(args.x, input_row(args, token));
   float* shared = static_cast<float*>(ptx::shared_memory());
 
   Packed<T> weights[kPieces][kRows] = {};
   const auto load_weights = [&](int k) {
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      const auto source = band_row<T, Encoding::kPlain, kRows>(args, tile, band, row);
+      auto source = band_row<T, Encoding::kPlain, kRows>(args, tile, band, row);
+      source.skip(k);
 #pragma unroll
       for (int p = 0; p < kPieces; ++p) {
-        if (k + p * step < depth) weights[p][row] = {source.load(k + p * step).bits};
+        if (k + p * step < depth) weights[p][row] = {source.load(p * step).bits};
       }
     }
   };

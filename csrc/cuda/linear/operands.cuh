@@ -9,19 +9,23 @@
 namespace fastinf::cuda {
 
 // A table of tiles is an activation, so a block that has one waits before it knows its weights.
-template <int kTokens>
+template <int kTokens, bool kMayBeRouted = true>
 FASTINF_DEVICE TokenTile take_tile(const Product& args, int index) {
-  if (args.tiles) {
+  if (kMayBeRouted && args.tiles) {
     ptx::wait_for_previous_kernel();
     return args.tiles[index];
   }
   return {0, index * kTokens, std::min((index + 1) * kTokens, static_cast<int>(args.tokens))};
 }
 
-// The row of x for a token. Tokens past the tile's last repeat it.
-FASTINF_DEVICE int input_row(const Product& args, const TokenTile& tile, int token) {
-  token = std::min(token, tile.end - 1);
+// The row of x for a token.
+FASTINF_DEVICE int input_row(const Product& args, int token) {
   return args.sources ? args.sources[token] : token;
+}
+
+// The same for a tile's token. Those past its last repeat that.
+FASTINF_DEVICE int input_row(const Product& args, const TokenTile& tile, int token) {
+  return input_row(args, std::min(token, tile.end - 1));
 }
 
 // Weight rows come in bands of `rows`. A band makes as many features, or half as many when gated:

@@ -2,10 +2,10 @@
 //
 // With so few bytes for each weight, instructions are scarce too, and the plain GEMV spends too
 // many on its inputs. Here a thread owns 32 columns: it normalises them once, keeps them as floats,
-// and walks down the block's rows a band at a time. A band is eight 16-byte loads for each thread,
-// and a row's registers are loaded anew as soon as they are used. The first band is loaded before
-// the wait. Warps leave their sums in shared memory and meet only at the end. A depth beyond 32
-// columns for each thread is taken in several sweeps.
+// and walks down the block's rows a band at a time. A row's registers are loaded anew as soon as
+// they are used, and the first band is loaded before the wait. Warps leave their sums in shared
+// memory and meet only at the end. A depth beyond 32 columns for each thread is taken in several
+// sweeps.
 #include "cuda/launchers.h"
 #include "cuda/linear/epilogue.cuh"
 #include "cuda/linear/operands.cuh"
@@ -15,7 +15,7 @@
 namespace fastinf::cuda {
 namespace {
 
-constexpr int kLoads = 8;
+constexpr int kRows = 4;  // in a band; the registers hold no more
 
 // The inputs that face one chunk of codes.
 template <typename T, Encoding kEncoding>
@@ -72,9 +72,10 @@ template <typename T, Encoding kEncoding>
 __global__ void __launch_bounds__(kQuantizedGemvThreads)
     quantized_gemv_kernel(const Product args, int block_rows) {
   using Loaded = Codes<T, kEncoding>;
-  constexpr int kPieces = kGroupColumns / Loaded::kColumns, kRows = kLoads / kPieces;
+  constexpr int kPieces = kGroupColumns / Loaded::kColumns;
   ptx::launch_dependents();
-  const TokenTile tile = take_tile<1>(args, blockIdx.y);
+  const int token = blockIdx.y;
+  const TokenTile tile = take_tile<1>(args, token);
   const int depth = static_cast<int>(args.depth), features = static_cast<int>(args.features);
   const int first = thread_id() * Loaded::kColumns, step = thread_count() * Loaded::kColumns;
   const int each = band_features(args.epilogue, kRows);
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__(kQuantizedGemvThreads)
   ptx::wait_for_previous_kernel();
 
   Outputs<T, 1> output{};
-  if (writes) output = {args.epilogue, features, tile.begin, feature};
-  const T* x = row_of<T>(args.x, input_row(args, tile, tile.begin));
+  if (writes) output = {args.epilogue, features, token, feature};
+  const T* x = row_of<T>(args.x, input_row(args, token));
   float* shared = static_cast<float*>(ptx::shared_memory());
   const RowStats stats = block_stats(args.norm, x, depth, shared);
 
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(kQuantizedGemvThreads)
     product += partials[warp * block_rows];
     if (args.epilogue.gated) up += partials[warp * block_rows + each];
   }
-  output.store(args.epilogue, row_of<T>(args.out, tile.begin) + feature, {product * scale},
+  output.store(args.epilogue, row_of<T>(args.out, token) + feature, {product * scale},
                {up * up_scale});
 }
 

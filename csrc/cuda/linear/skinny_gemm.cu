@@ -80,13 +80,14 @@ __global__ void __launch_bounds__(kThreads)
     skinny_gemm_kernel(const Product args, int split_depth, Pair* of_splits, int32_t* counters) {
   using S = Shape<T, kEncoding, kRows, kTokens>;
   constexpr int kColumns = kTokens / 8, kStride = kWarps * S::kSliceDepth;
+  constexpr bool kMayBeRouted = kTokens <= kRoutedSkinnyTokens;
   auto& shared = *static_cast<typename S::Shared*>(ptx::shared_memory());
   const int tokens = static_cast<int>(args.tokens), splits = gridDim.y;
   const int start = blockIdx.y * split_depth;
   const int end = std::min(start + split_depth, static_cast<int>(args.depth));
   const int band = blockIdx.x / args.tile_count;  // its tiles are neighbours, and share in L2
   ptx::launch_dependents();
-  const TokenTile tile = take_tile<kTokens>(args, blockIdx.x % args.tile_count);
+  const TokenTile tile = take_tile<kTokens, kMayBeRouted>(args, blockIdx.x % args.tile_count);
   if (tile.begin == tile.end) return;
 
   WeightRow<T, kEncoding> rows[kRows / 8];
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int c = 0; c < kColumns; ++c) {
     const int token = tile.begin + 8 * c + quad_id();
-    input_rows[c] = input_row(args, tile, token);
+    input_rows[c] = kMayBeRouted ? input_row(args, tile, token) : token;
   }
 
   float sums[kColumns][kRows / 16][4] = {};

@@ -21,6 +21,9 @@ constexpr int kGroupTiles = 8;  // token tiles that sweep the weights together, 
 
 constexpr int stage_count(int arch) { return arch >= 80 ? kAsyncStages : 2; }
 
+// As many as shared memory allows, so that registers do not allow fewer.
+constexpr int resident_blocks(int arch, int side) { return (arch >= 80 ? 256 : 128) / side; }
+
 using Tile = SharedTile<kRowChunks>;
 
 // Sixteen tokens of one band, padded against bank conflicts.
@@ -75,31 +78,26 @@ class RowCopier {
   int depth_;
 };
 
-// The same for codes. One stage in registers is too little to cover memory's latency, so L2 is
-// asked for later ones.
-template <typename T, Encoding kEncoding, int kSide>
+// The same for codes, of which a thread takes one group. A stage in registers is too little to
+// cover memory's latency, so L2 is asked for later ones.
+template <typename T, Encoding kEncoding>
 class RowDecoder {
   using Loaded = Codes<T, kEncoding>;
-  static constexpr int kPieces = Loaded::kColumns / 8, kLanes = kRowChunks / kPieces;
-  static constexpr int kStep = 2 * kSide / kLanes, kCopies = kSide / kStep;
-  static constexpr int kPrefetchDepth = 8 * kStageDepth;
+  static constexpr int kLanes = kStageDepth / kGroupColumns, kPrefetchDepth = 8 * kStageDepth;
+  static constexpr int kLoads = kGroupColumns / Loaded::kColumns, kPieces = Loaded::kColumns / 8;
 
  public:
   template <typename RowAt>
-  FASTINF_DEVICE RowDecoder(RowAt row_at, int depth) : depth_(depth) {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) rows_[i] = row_at(thread_id() / kLanes + i * kStep);
+  FASTINF_DEVICE RowDecoder(RowAt row_at, int depth)
+      : row_(row_at(thread_id() / kLanes)), depth_(depth) {
     load(0);
   }
 
   FASTINF_DEVICE void fill(Tile tile, int begin) {
-    const int row = thread_id() / kLanes, chunk = thread_id() % kLanes * kPieces;
+    const int row = thread_id() / kLanes, chunk = thread_id() % kLanes * kLoads * kPieces;
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-#pragma unroll
-      for (int p = 0; p < kPieces; ++p) {
-        ptx::store_shared(tile.at(row + i * kStep, chunk + p), held_[i].halves(p));
-      }
+    for (int i = 0; i < kLoads * kPieces; ++i) {
+      ptx::store_shared(tile.at(row, chunk + i), held_[i / kPieces].halves(i % kPieces));
     }
     load(begin + kStageDepth);
   }
@@ -107,21 +105,23 @@ class RowDecoder {
  private:
   // Past the depth the last codes stay. They are finite, and the inputs there are zero.
   FASTINF_DEVICE void load(int begin) {
-    const int k = begin + thread_id() % kLanes * Loaded::kColumns;
+    const int k = begin + thread_id() % kLanes * kGroupColumns;
+    auto row = row_;
+    row.skip(k);
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (k < depth_) held_[i] = rows_[i].load(k);
-      if (k + kPrefetchDepth < depth_) rows_[i].prefetch(k + kPrefetchDepth);
+    for (int i = 0; i < kLoads; ++i) {
+      if (k < depth_) held_[i] = row.load(i * Loaded::kColumns);
     }
+    if (k + kPrefetchDepth < depth_) row.prefetch(kPrefetchDepth);
   }
 
-  WeightRow<T, kEncoding> rows_[kCopies];
-  Loaded held_[kCopies] = {};
+  WeightRow<T, kEncoding> row_;
+  Loaded held_[kLoads] = {};
   int depth_;
 };
 
 template <typename T, Encoding kEncoding, int kSide>
-__global__ void __launch_bounds__(2 * kSide, 256 / kSide)
+__global__ void __launch_bounds__(2 * kSide, resident_blocks(ptx::arch(), kSide))
     tiled_gemm_kernel(const Product args, bool chunked_output) {
   constexpr int kBands = kSide / kBandRows, kBlocksM = kSide / 32;
   const int stages = stage_count(ptx::arch());
@@ -148,8 +148,7 @@ __global__ void __launch_bounds__(2 * kSide, 256 / kSide)
   const auto token_row = [&](int row) {
     return WeightRow<T, Encoding::kPlain>({args.x}, depth, input_row(args, tile, tile.begin + row));
   };
-  std::conditional_t<kEncoding == Encoding::kPlain, RowCopier<T, kSide>,
-                     RowDecoder<T, kEncoding, kSide>>
+  std::conditional_t<kEncoding == Encoding::kPlain, RowCopier<T, kSide>, RowDecoder<T, kEncoding>>
       weight_rows(weight_row, depth);
   const RowCopier<T, kSide> input_rows(token_row, depth);
   const auto fill = [&](int stage, int begin) {
