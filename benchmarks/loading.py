@@ -3,27 +3,32 @@
 A random bfloat16 Llama is written at two sizes, ten times apart. Each load runs in a new process,
 after a tiny one that brings in the code, with the files in the page cache. "Ready" ends with the
 logits of a first short prompt, because a mapped model has read nothing until then. Peak memory is
-the growth of the process's resident set, mapped pages included.
+the growth of the process's resident set, mapped pages included. With `--quantize` or `--ranks`,
+the model's size is what one process keeps of it, and each figure is the worst rank's.
 """
 
 import copy
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import transformers
 import typer
 from rich.console import Console
 from rich.table import Column, Table
 
 import fastinf
+from fastinf.model.parameters import QuantizedWeight
 
 RANKS = 2
 STOCK = "from_pretrained"
@@ -33,6 +38,7 @@ class Cost(NamedTuple):
     loaded: float
     ready: float
     peak_bytes: int
+    kept_bytes: int
 
 
 def _model(layers: int, hidden: int, vocabulary: int) -> Any:
@@ -89,10 +95,15 @@ def _memory(field: str) -> int:
 
 
 @torch.no_grad()
-def _measure(kind: str, warm_up: Path, folder: Path) -> Cost:
+def _measure(kind: str, warm_up: Path, folder: Path, quantize: Any, rank: int, size: int) -> Cost:
     transformers.logging.disable_progress_bar()
-    stock = transformers.AutoModelForCausalLM.from_pretrained
-    load = stock if kind == STOCK else lambda path: fastinf.load(path, strict=True)
+    if size > 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+        dist.init_process_group("gloo", f"file://{folder.parent}/store", rank=rank, world_size=size)
+    load: Any = partial(fastinf.load, quantize=quantize, tp_group=dist.group.WORLD, strict=True)
+    if kind == STOCK:
+        load = transformers.AutoModelForCausalLM.from_pretrained
     prompt = torch.arange(8)[None]
     load(warm_up)(prompt)
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
@@ -100,13 +111,17 @@ def _measure(kind: str, warm_up: Path, folder: Path) -> Cost:
     model = load(folder)
     loaded = time.perf_counter()
     model(prompt)
-    return Cost(loaded - start, time.perf_counter() - start, _memory("VmHWM") - before)
+    ready, peak = time.perf_counter(), _memory("VmHWM") - before
+    held = (w.matrix if isinstance(w, QuantizedWeight) else w for w in model.parameters())
+    return Cost(loaded - start, ready - start, peak, sum(weight.nbytes for weight in held))
 
 
 def main(
     layers: Annotated[int, typer.Option(min=1, help="Of the smaller model.")] = 4,
     repeats: Annotated[int, typer.Option(min=1, help="Loads of each; medians are shown.")] = 3,
     only: Annotated[list[str] | None, typer.Option(help="A format; may be repeated.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="int8 or int4, while loading.")] = None,
+    ranks: Annotated[int, typer.Option(min=1, max=8, help="Tensor-parallel processes.")] = 1,
 ) -> None:
     """Time and peak memory of loading."""
     transformers.logging.disable_progress_bar()
@@ -114,22 +129,28 @@ def main(
     processes.set_forkserver_preload(["fastinf.api", "transformers.models.llama.modeling_llama"])
     headers = ("model MB", "load s", "ready s", "ready s/GB", "peak MB", "allowed MB")
     table = Table("format", *(Column(header, justify="right") for header in headers), box=None)
-    tiny = _model(1, 64, 64)
+    tiny = _model(1, 64 * ranks, 64)
     for scale in (1, 10):
         model = _model(scale * layers, 1024, scale * 8000)
-        sizes = [weight.nbytes for weight in model.parameters()]
-        size, allowed = sum(sizes), sum(sizes) + max(0.15 * sum(sizes), *sizes)
+        largest = max(weight.nbytes for weight in model.parameters())
         for kind in only or WRITERS:
+            if kind == STOCK and (quantize or ranks > 1):
+                continue
             with tempfile.TemporaryDirectory() as root:
                 folders = Path(root, "tiny"), Path(root, "model")
                 for source, folder in zip((tiny, model), folders, strict=True):
                     folder.mkdir()
                     WRITERS[kind](source, folder)
                     source.config.save_pretrained(folder)
-                with processes.Pool(1, maxtasksperchild=1) as pool:
-                    costs = [pool.apply(_measure, (kind, *folders)) for _ in range(repeats)]
-            loaded, ready, _ = map(statistics.median, zip(*costs, strict=True))
-            peak = max(cost.peak_bytes for cost in costs)
+                calls = [(kind, *folders, quantize, rank, ranks) for rank in range(ranks)]
+                costs = []
+                for _ in range(repeats):
+                    Path(root, "store").unlink(missing_ok=True)
+                    with processes.Pool(ranks) as pool:
+                        of_ranks = pool.starmap(_measure, calls, chunksize=1)
+                    costs.append(Cost(*map(max, zip(*of_ranks, strict=True))))
+            loaded, ready, _, size = map(statistics.median, zip(*costs, strict=True))
+            peak, allowed = max(cost.peak_bytes for cost in costs), size + max(0.15 * size, largest)
             seconds = (f"{value:.2f}" for value in (loaded, ready, 1e9 * ready / size))
             table.add_row(
                 kind, f"{size / 1e6:.0f}", *seconds, f"{peak / 1e6:.0f}", f"{allowed / 1e6:.0f}"
