@@ -17,6 +17,7 @@ from checkpoints.cases import (
     blank,
     bytes_of,
     original,
+    tensors_of,
     weightless,
 )
 from checkpoints.meter import STEP_BYTES, metered
@@ -74,6 +75,9 @@ def test_no_tensor_is_ever_whole_in_floats(tmp_path, form):
     source = writers.write_as(form, model, tmp_path)
     with metered() as meter:
         loaded = fastinf.load(source, quantize="int8")
+    addresses = [tensor.data_ptr() for tensor in tensors_of(loaded).values()]
+    fastinf.replace(loaded, strict=True)  # which finds them fused already
+    assert [tensor.data_ptr() for tensor in tensors_of(loaded).values()] == addresses
     assert meter.read == bytes_of(model)
     assert bytes_of(loaded) <= meter.peak <= bytes_of(loaded) + 8 * STEP_BYTES
 

@@ -43,6 +43,7 @@ class CodedMatrix(Coded):
                     f"{[*rows, *like.shape[1:]]}, found {found.like.dtype} {list(found.shape)}"
                 )
         self._codes, self._scales, self._depth, self._transposed = codes, scales, depth, transposed
+        self.fused = codes.fused
         super().__init__((depth, *rows) if transposed else (*rows, depth), encoding)
 
     def place(self, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -53,6 +54,10 @@ class CodedMatrix(Coded):
         )
         matrix = Quantized(codes, scales, self._depth)
         return QuantizedWeight(matrix, self.shape, dtype, self._transposed)
+
+    def copy_codes_to(self, matrix: Quantized) -> None:
+        self._codes.copy_to(matrix.codes.view(self._codes.shape))
+        self._scales.copy_to(matrix.scales.view(self._scales.shape))
 
     def cut(self, cut: Cut, rank: int) -> Stored:
         dim = 1 - cut.dim if self._transposed else cut.dim

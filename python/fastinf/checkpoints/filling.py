@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,26 +12,10 @@ from transformers.utils import logging
 from fastinf.checkpoints.buffers import compute_buffers, set_buffers
 from fastinf.checkpoints.coded import Coded
 from fastinf.checkpoints.names import describe_misfit, renamed, surplus
-from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors, in_memory
-from fastinf.model.parameters import QuantizedWeight
-from fastinf.model.ranks import Ranks
-from fastinf.model.sharding import Cut
-from fastinf.ops._quantized import Encoding, Quantized
-from fastinf.policies.layout import is_transposed
+from fastinf.checkpoints.placing import Fit, Places
+from fastinf.checkpoints.stored import Checkpoint, Stored, Tensors
 
 _QUIET_SECONDS = 1  # before the progress bar shows
-
-
-class Fit(Protocol):
-    """Which of a model's parameters are to be cut and quantised, by name."""
-
-    ranks: Ranks | None
-    cuts: dict[str, Cut]
-    encodings: dict[str, Encoding]
-
-    def fitted(self, name: str, values: Tensor, dtype: torch.dtype) -> Any: ...
-
-    def finish(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -54,9 +38,11 @@ class Filling:
         options = {"unit": "B", "unit_scale": True, "delay": _QUIET_SECONDS, "leave": False}
         if fit and fit.ranks and fit.ranks.rank:
             options["disable"] = True
+        with torch.inference_mode(False):
+            places = Places(model, fit, {n[0]: w for n, w in weights}, device) if fit else None
         with logging.tqdm(desc="Loading weights", total=total, **options) as bar:
             for names, stored in weights:
-                self._fill(names, stored, device)
+                self._fill(names, stored, device, places)
                 bar.update(stored.like.nbytes)
         set_buffers(model, {name: value.to(device) for name, value in self.buffers.items()})
         for module in model.modules():
@@ -67,41 +53,23 @@ class Filling:
         if fit:
             fit.finish()
 
-    def _fill(self, names: list[str], stored: Stored, device: torch.device) -> None:
-        name, fit = names[0], self.fit
-        target = getattr(*_owner(self.model, name))
-        fitted = fit and (name in fit.cuts or name in fit.encodings)
-        if target.is_meta or fitted or name in self.untied:
-            device = device if target.is_meta else target.device
+    def _fill(
+        self, names: list[str], stored: Stored, device: torch.device, places: Places | None
+    ) -> None:
+        target = getattr(*_owner(self.model, names[0]))
+        if places and names[0] in places:
             with torch.inference_mode(False):
-                if fit and name in fit.encodings and not isinstance(stored, Coded):
-                    value = self._quantized(fit, name, stored, device, target.dtype)
-                else:
-                    value = stored.place(device, target.dtype)
-                if isinstance(target, nn.Parameter):
-                    value = nn.Parameter(value, target.requires_grad and not fitted)
-            target = value
+                target = nn.Parameter(places.fill(names[0]), False)
+        elif target.is_meta or names[0] in self.untied:
+            with torch.inference_mode(False):
+                value = stored.place(device if target.is_meta else target.device, target.dtype)
+                is_parameter = isinstance(target, nn.Parameter)
+                target = nn.Parameter(value, target.requires_grad) if is_parameter else value
         else:
             with torch.inference_mode(target.is_inference()):
                 stored.copy_to(target.detach())
         for name in names:
             setattr(*_owner(self.model, name), target)
-
-    def _quantized(
-        self, fit: Fit, name: str, stored: Stored, device: torch.device, dtype: torch.dtype
-    ) -> Tensor:
-        """From values in the model's dtype, so as to equal quantising the loaded model."""
-        if is_transposed(self.model, name):
-            return fit.fitted(name, Stored.place(stored, device, dtype), dtype)
-        shape, start = stored.shape, 0
-        matrix = Quantized.empty(shape[:-1].numel(), shape[-1], fit.encodings[name], device)
-        for block in (stored if stored.piecewise else in_memory(stored.read())).row_blocks():
-            rows = fit.fitted(name, block.place(device, dtype), dtype).matrix
-            place = matrix[start : start + len(rows)]
-            place.codes.copy_(rows.codes)
-            place.scales.copy_(rows.scales)
-            start += len(rows)
-        return QuantizedWeight(matrix, shape, dtype)
 
 
 def prepare(checkpoint: Checkpoint, model: nn.Module, fit: Fit | None = None) -> Filling:

@@ -131,6 +131,8 @@ class _File:
 
 
 class _Part(Stored):
+    fused = True
+
     def __init__(
         self, file: _File, tensor: str, rows: Any, *, transposed: bool = False, alignment: int = 1
     ) -> None:

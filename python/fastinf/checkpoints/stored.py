@@ -21,6 +21,8 @@ _STEP_BYTES = 16 << 20
 class Stored:
     """`like` is a meta tensor. A `mapped` tensor costs nothing to read until it is touched."""
 
+    fused = False  # whether `place` puts it beside those that the kernels read with it
+
     def __init__(self, like: Tensor, read: Callable[[], Tensor], *, mapped: bool) -> None:
         self.like, self.read, self._mapped = like, read, mapped
 
