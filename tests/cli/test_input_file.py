@@ -42,7 +42,7 @@ def test_each_line_gets_the_answer_of_stock(answer, folders, device):
     lines = [
         {"prompt": "w1 w2", "id": "first", "seed": None},
         b" ",
-        {"messages": [{"role": "user", "content": "w3"}], "max_new_tokens": 2, "id": 7},
+        {"messages": [{"role": "user", "content": "w3"}], "max_new_tokens": 2.0, "id": 7},
         {"prompt": [5, 6, 7], "max_new_tokens": None},
         {"prompt": "w4 " * 35},
     ]
@@ -76,7 +76,7 @@ def test_bad_lines_lose_no_other(answer, monkeypatch):
         b'{"prompt": "w1", "top_k": "5"}': "top_k is '5', expected an integer",
         b'{"prompt": "w1", "id": [1]}': "expected a string or an integer",
         b'{"prompt": null}': "expected text or token ids",
-        b'{"prompt": []}': "the prompt is empty",
+        b'{"prompt": ""}': "the prompt is empty",
         b'{"prompt": [32]}': "the id 32, expected 0 to 31",
         b'{"messages": ["w1"]}': 'a list of {"role"',
         b'{"prompt": "' + b"w1 " * 40 + b'"}': "42 tokens of prompt and 1 new do not fit .* 40",

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import fastinf
 from fastinf import _C, ops
 from fastinf.cli import diagnosis, report
+from fastinf.cli.probes import probe
 from fastinf.ops._backends import BACKENDS
 
 BINARY = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "compute_90"]
@@ -29,8 +30,19 @@ def test_a_healthy_install(device):
     assert found["versions"]["torch"] == torch.__version__
     assert {"BERT", "GPT-2", "Llama"} <= set(found["families"])
     runs = [run for run in found["ops"] if run["device"] == str(device)]
-    assert {run["op"] for run in runs} == set(ops.reference.__all__)
-    assert [run["error"] for run in runs] == [None] * 12
+    assert {run["op"] for run in runs} == {
+        *ops.reference.__all__,
+        "linear_int8",
+        "linear_int4",
+        "experts",
+    }
+    assert [run["error"] for run in runs] == [None] * 21
+
+
+@pytest.mark.parametrize("op", ["linear_int8", "linear_int4", "experts"])
+def test_the_probes_raise_no_false_alarm_on_any_back_end(backend, op):
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        probe(op, backend.device, dtype)
 
 
 @pytest.mark.parametrize("factor", [1.1, torch.nan])

@@ -1,12 +1,17 @@
-"""Runs each public op on small inputs, and compares it with its reference."""
+"""Runs each op on small inputs, and compares it with its reference."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastinf import ops
+from fastinf.ops._kernels import Kernels
+from fastinf.ops._quantized import Encoding
+from fastinf.ops._quantizer import quantize
 
 Normal = Callable[..., Tensor]
 
@@ -27,6 +32,33 @@ def _linear(module: ModuleType, normal: Normal) -> list[Tensor]:
     ]
 
 
+def _quantized_linear(encoding: Encoding, module: ModuleType, normal: Normal) -> list[Tensor]:
+    weight, bias = quantize(normal(96, 256).cpu() / 16, encoding), normal(96)
+    results = []
+    for tokens in (1, 8, 150):
+        x = normal(tokens, 256).sign()  # which a CPU's rounding to integers leaves as it is
+        if module is ops.reference:
+            results.append(module.linear(x, weight.values(x.dtype), bias))
+        else:
+            results.append(x.new_empty(tokens, 96))
+            Kernels(x.device).linear(results[-1], x, weight.to(x.device), bias)
+    return results
+
+
+def _experts(module: ModuleType, normal: Normal) -> list[Tensor]:
+    weights = normal(4 * 2 * 32, 64) / 8, normal(4 * 64, 32) / 8
+    options: dict[str, Any] = {"top_k": 2, "renormalize": True, "activation": "silu"}
+    results = []
+    for tokens in (1, 8, 150):
+        x, logits = normal(tokens, 64), normal(tokens, 4)
+        if module is ops.reference:
+            results.append(module.experts(x, logits, *weights, **options))
+        else:
+            results.append(torch.empty_like(x))
+            Kernels(x.device).experts(results[-1], x, logits, *weights, **options)
+    return results
+
+
 def _attention(module: ModuleType, normal: Normal) -> list[Tensor]:
     keys, values = normal(2, 2, 2, 64, 64)
     rotary = ops.Rotary(torch.logspace(0, -4, 32, dtype=torch.float32, device=keys.device))
@@ -38,10 +70,13 @@ def _attention(module: ModuleType, normal: Normal) -> list[Tensor]:
     return results
 
 
-PROBES = {
+PROBES: dict[str, Callable[[ModuleType, Normal], list[Tensor]]] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "linear": _linear,
+    "linear_int8": partial(_quantized_linear, "int8"),
+    "linear_int4": partial(_quantized_linear, "int4"),
+    "experts": _experts,
     "attention": _attention,
 }
 

@@ -31,7 +31,7 @@ def parse(line: str) -> dict[str, Any]:
     if "\0" in line or not _is_unicode(line):
         raise ValueError("it is not UTF-8 text: save the file as UTF-8")
     try:
-        record = json.loads(line.rstrip(), object_pairs_hook=_without_repeats)
+        record = json.loads(line.rstrip(), object_pairs_hook=_without_repeats, parse_float=_number)
     except json.JSONDecodeError as error:
         raise ValueError(
             f"bad JSON at column {error.colno} ({error.msg}), expected one object such as "
@@ -57,6 +57,8 @@ def take_prompt(record: dict[str, Any], tokenizer: Any, chat: bool) -> list[Any]
     prompt = record.pop("prompt")
     if not isinstance(prompt, str | list):
         raise ValueError(f"prompt is {reprlib.repr(prompt)}, expected text or token ids")
+    if not prompt:  # though a chat template would make tokens of it
+        raise ValueError("the prompt is empty")
     return encode(tokenizer, prompt, chat) if isinstance(prompt, str) else prompt
 
 
@@ -97,6 +99,12 @@ def _is_unicode(text: str) -> bool:
 def _check_unicode(prompt: str) -> None:
     if not _is_unicode(prompt):
         raise ValueError("the prompt is not Unicode text: it has a lone surrogate or a bad byte")
+
+
+def _number(text: str) -> int | float:
+    """pandas writes 3 as 3.0 in a column that has gaps."""
+    value = float(text)
+    return int(value) if value.is_integer() and abs(value) < 2**53 else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
