@@ -56,6 +56,14 @@ def test_ok_means_that_the_answer_was_right(monkeypatch, factor):
     assert "Problem: rms_norm fails on cpu in float32: off by" in result.stdout
 
 
+def test_a_torch_on_which_the_ops_do_not_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fastinf.ops", None)
+    result = run_report()
+    assert result.exit_code == 1
+    assert "Problem: fastinf.ops does not load" in result.stdout
+    assert 'pip install -U "torch>=2.11"' in result.stdout
+
+
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.delitem(BACKENDS, torch.device("cpu"), raising=False)
     monkeypatch.setenv("FASTINF_CPU_ISA", "[/sparc]")

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import random
+import signal
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -142,6 +143,31 @@ def test_a_stream_that_ends_early_frees_its_pages(monkeypatch, ending):
             fake.before_pass = interrupt
         with pytest.raises(KeyboardInterrupt if ending == "interrupt" else ZeroDivisionError):
             list(stream)
+    assert fake.engine.free_blocks == 64
+
+
+@pytest.mark.parametrize("where", ["_take_blank", "_hold", "commit", "_release", "the pass"])
+def test_ctrl_c_anywhere_spares_the_other_streams(monkeypatch, where):
+    fake, handler = Fake(monkeypatch), signal.signal(signal.SIGINT, signal.default_int_handler)
+    owner, name = (fake, "before_pass") if where == "the pass" else (fake.engine._model.pool, where)
+    original, other = getattr(owner, name), fake.engine.stream([prompt(15)], max_new_tokens=9)
+    tokens = [next(other).token]
+
+    def interrupted(*args):
+        setattr(owner, name, original)
+        result = original(*args)
+        signal.raise_signal(signal.SIGINT)
+        return result
+
+    setattr(owner, name, interrupted)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fake.engine.generate([prompt(20, 1)], max_new_tokens=2)
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert len(fake.passes) == {"commit": 2, "_release": 3}.get(where, 1)
+    fake.check_pages()
+    assert tokens + [update.token for update in other] == fake_answer(prompt(15), 9)
     assert fake.engine.free_blocks == 64
 
 

@@ -55,6 +55,8 @@ def diagnose() -> Report:
     native = _load(report, "fastinf._C", REINSTALL)
     if torch is None or native is None:
         return report
+    if _load(report, "fastinf.ops", 'run `pip install -U "torch>=2.11"`') is None:
+        return report
 
     report.cpu_instruction_sets = native.cpu_instruction_sets()
     report.cuda_architectures = native.cuda_architectures()

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from fastinf.checkpoints.huggingface import has_tokenizer
-from fastinf.engine import checks
+from fastinf.engine import checks, interrupts
 from fastinf.engine.paged import PagedModel
 from fastinf.engine.ragged import Ragged, SchedulingResult, Uid, read_uid, read_uids
 from fastinf.engine.request import Completion, Reader
@@ -128,14 +128,15 @@ class Core:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        # A lock is not fair. Without the turnstile, a thread could keep it for pass after pass.
-        with self._turnstile:
-            self._lock.acquire()
-        try:
-            self._scheduler.read_inbox()
-            yield
-        finally:
-            self._lock.release()
+        with interrupts.deferred():
+            # A lock is not fair. Without the turnstile, a thread could keep it for pass after pass.
+            with self._turnstile:
+                self._lock.acquire()
+            try:
+                self._scheduler.read_inbox()
+                yield
+            finally:
+                self._lock.release()
 
 
 def _several(prompts: Any) -> Iterable[Any]:

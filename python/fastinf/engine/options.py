@@ -91,7 +91,10 @@ def model_defaults(config: Any, vocabulary: int) -> Options:
     # A config class's default end token may lie outside a smaller vocabulary.
     ends = [] if config.eos_token_id is None else _listed(config.eos_token_id)
     given["eos_token_id"] = [token for token in ends if 0 <= token < vocabulary]
-    return Options().updated(given, vocabulary)
+    try:
+        return Options().updated(given, vocabulary)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in the model's generation_config, {error}") from None
 
 
 def default_new_tokens(config: Any, prompt_tokens: int) -> int:

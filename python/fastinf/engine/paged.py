@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastinf.engine import interrupts
 from fastinf.engine.pages import PagePool, Piece
 from fastinf.hf.head import head_weights
 from fastinf.hf.language import LanguageModel, language_model
@@ -104,7 +105,12 @@ class PagedModel:
                 stream.wait_stream(self._stream)
                 self._cache.buffer.record_stream(stream)
             self._stream = stream
-        with torch.no_grad(), runner.logits(_pack(pieces), self._cache, head) as logits:
+        batch = _pack(pieces)
+        with (
+            torch.no_grad(),
+            interrupts.allowed(),
+            runner.logits(batch, self._cache, head) as logits,
+        ):
             result = read(logits)
         self._backbone.count_fused(1)
         return result

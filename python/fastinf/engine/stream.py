@@ -51,9 +51,10 @@ class Stream(Iterator[Update]):
         index = checks.integer("index", index, 0)
         # Noted first, in case the reading thread is just now taking it up.
         self._unwanted.add(index)
-        if request := self._open.pop(index, None):
+        if request := self._open.get(index):
             request.cancelled = True
             self._scheduler.inbox.append(request)
+            self._open.pop(index, None)
         if index <= self._last_read:
             self._unwanted.discard(index)
 
