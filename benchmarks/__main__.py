@@ -9,7 +9,10 @@ import transformers
 from benchmarks.kernels import measure_kernels
 from benchmarks.models import LLAMAS, measure_models
 from benchmarks.report import write_report
+from benchmarks.serving import measure_serving
 from benchmarks.timing import Clock, measure_ceilings
+
+PARTS = ["kernels", "models", "serving"]
 
 
 def main() -> None:
@@ -17,7 +20,7 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("build/benchmark"), help="for JSON and plot"
     )
-    parser.add_argument("--only", choices=["kernels", "models"])
+    parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
     parser.add_argument(
         "--llamas",
         nargs="*",
@@ -42,11 +45,13 @@ def main() -> None:
     }
     results = []
     try:
-        if options.only != "models":
+        if "kernels" in options.only:
             results.extend(measure_kernels(clock))
             torch.cuda.empty_cache()
-        if options.only != "kernels":
+        if "models" in options.only:
             results.extend(measure_models(options.toy, options.llamas, not options.no_compile))
+        if "serving" in options.only:
+            results.extend(measure_serving(options.toy, options.out))
     finally:
         print(write_report(options.out, machine, results))
 

@@ -1,5 +1,6 @@
 """Each kernel beside torch's eager ops, cuBLAS and SDPA, in bf16 and in real models' shapes."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,8 +8,13 @@ import torch.nn.functional as F
 
 from benchmarks.timing import Clock, Result
 from fastinf import ops
+from fastinf.ops import reference
 from fastinf.ops._kernels import Kernels, record
 from fastinf.ops._operands import KvTable, describe_cache
+from fastinf.ops._quantized import ENCODINGS, Encoding, Quantized, Weight
+
+# hidden, inner, experts, top_k
+MIXTURES = {"Mixtral": (4096, 14336, 8, 2), "Qwen3-30B-A3B": (2048, 768, 128, 8)}
 
 
 def measure_kernels(clock: Clock) -> Iterator[Result]:
@@ -17,8 +23,13 @@ def measure_kernels(clock: Clock) -> Iterator[Result]:
         for kind in ("rms", "layer"):
             yield _norm(clock, kind, 8192 // shrink, width // shrink)
     for tokens in (1, 16, 130) if clock.toy else (1, 16, 64, 256, 2048):
-        yield _gate_up(clock, tokens, 4096 // shrink, 14336 // shrink)
-        yield _down(clock, tokens, 14336 // shrink, 4096 // shrink)
+        yield from _gate_up(clock, tokens, 4096 // shrink, 14336 // shrink)
+        yield from _down(clock, tokens, 14336 // shrink, 4096 // shrink)
+    for encoding in ENCODINGS:
+        yield _dequantize(clock, 28672 // shrink, 4096 // shrink, encoding)
+    for name in MIXTURES:
+        for tokens in (1, 16) if clock.toy else (1, 16, 256, 4096):
+            yield from _experts(clock, name, tokens, shrink)
     for batch, keys, head_dim in (
         (1, 1024, 128),
         (1, 32768, 64),
@@ -43,7 +54,7 @@ def _norm(clock: Clock, kind: str, rows: int, width: int) -> Result:
     return Result("norm", f"{kind}, {rows} x {width}", ours, {"torch": eager}, bytes=2 * x.nbytes)
 
 
-def _gate_up(clock: Clock, tokens: int, hidden: int, inner: int) -> Result:
+def _gate_up(clock: Clock, tokens: int, hidden: int, inner: int) -> Iterator[Result]:
     norm = ops.Norm("rms", clock.random(hidden))
     x, weight = clock.random(tokens, hidden), clock.random(2 * inner, hidden, std=0.02)
 
@@ -56,7 +67,7 @@ def _gate_up(clock: Clock, tokens: int, hidden: int, inner: int) -> Result:
     return _linear(clock, "norm + gate/up", out, x, weight, options, clock.kernel(eager))
 
 
-def _down(clock: Clock, tokens: int, inner: int, hidden: int) -> Result:
+def _down(clock: Clock, tokens: int, inner: int, hidden: int) -> Iterator[Result]:
     x, weight = clock.random(tokens, inner), clock.random(hidden, inner, std=0.02)
     out = clock.random(tokens, hidden)
     eager = clock.kernel(lambda: out + F.linear(x, weight))
@@ -71,20 +82,73 @@ def _linear(
     weight: torch.Tensor,
     options: dict,
     eager: float,
-) -> Result:
-    def launch(kernels: Kernels) -> None:
-        kernels.linear(out, x, weight, **options)
+) -> Iterator[Result]:
+    """With plain weights, and then with each encoding against those."""
+
+    def measure(weight: Weight, label: str, peers: dict[str, float]) -> Result:
+        def launch(kernels: Kernels) -> None:
+            kernels.linear(out, x, weight, **options)
+
+        result = Result("linear", label, clock.kernel(lambda: launch(kernels)), peers)
+        if tokens <= 64:
+            result.bytes = weight.nbytes
+        else:
+            result.flops = 2 * tokens * math.prod(weight.shape)
+            peers["own GEMM"] = clock.kernel(record(clock.device, launch))  # never calls cuBLAS
+        return result
 
     kernels, tokens = Kernels(clock.device), len(x)
-    peers = {"torch": eager, "cuBLAS alone": clock.kernel(lambda: F.linear(x, weight))}
-    ours = clock.kernel(lambda: launch(kernels))
-    result = Result("linear", f"{name}, {tokens} x {list(weight.shape)}", ours, peers)
-    if tokens <= 64:
-        result.bytes = weight.nbytes
-    else:
-        result.flops = 2 * tokens * weight.numel()
-        peers["own GEMM"] = clock.kernel(record(clock.device, launch))  # which never calls cuBLAS
-    return result
+    label = f"{name}, {tokens} x {list(weight.shape)}"
+    blas = clock.kernel(lambda: F.linear(x, weight))
+    yield (plain := measure(weight, label, {"torch": eager, "cuBLAS alone": blas}))
+    for encoding in ENCODINGS:
+        codes = _random_codes(clock, *weight.shape, encoding)
+        yield measure(codes, f"{label}, {encoding}", {"bf16": plain.seconds})
+
+
+def _random_codes(clock: Clock, rows: int, depth: int, encoding: Encoding) -> Quantized:
+    weight = Quantized.empty(rows, depth, encoding, clock.device)
+    weight.codes.random_(*(-127, 128) if encoding == "int8" else (0, 256))
+    weight.scales.normal_(std=3e-4)
+    return weight
+
+
+def _dequantize(clock: Clock, rows: int, depth: int, encoding: Encoding) -> Result:
+    weight, out = _random_codes(clock, rows, depth, encoding), clock.random(rows, depth)
+    kernels = Kernels(clock.device)
+    ours = clock.kernel(lambda: kernels.dequantize(out, weight))
+    peers = {"torch": clock.kernel(lambda: weight.values(out.dtype))}
+    name = f"{encoding}, {rows} x {depth}"
+    return Result("dequantize", name, ours, peers, bytes=weight.nbytes + out.nbytes)
+
+
+def _experts(clock: Clock, name: str, tokens: int, shrink: int) -> Iterator[Result]:
+    """Recorded, as in a step. torch takes the chosen experts in turn, after a wait for the host."""
+    hidden, inner, count, top_k = MIXTURES[name]
+    hidden, inner = hidden // shrink, inner // shrink
+    x, out = clock.random(2, tokens, hidden)
+    logits = clock.random(tokens, count)
+    chosen = len(logits.argsort(dim=1, descending=True, stable=True)[:, :top_k].unique())
+    options = {"top_k": top_k, "renormalize": True, "activation": "silu"}
+
+    def measure(weights: list[Weight], label: str, peers: dict[str, float]) -> Result:
+        replay = record(clock.device, lambda ops: ops.experts(out, x, logits, *weights, **options))
+        result = Result("experts", label, clock.kernel(replay), peers)
+        if tokens * top_k <= 64 * count:
+            result.bytes = sum(weight.nbytes for weight in weights) * chosen // count
+        else:
+            result.flops = 6 * tokens * top_k * hidden * inner
+        return result
+
+    label, shapes = (
+        f"{name}, {tokens} tokens",
+        [(count * 2 * inner, hidden), (count * hidden, inner)],
+    )
+    weights = [clock.random(*shape, std=0.02) for shape in shapes]
+    eager = clock.kernel(lambda: reference.experts(x, logits, *weights, **options), repeats=3)
+    yield (plain := measure(weights, label, {"torch": eager}))
+    codes = [_random_codes(clock, *shape, "int4") for shape in shapes]
+    yield measure(codes, f"{label}, int4", {"bf16": plain.seconds})
 
 
 KV_HEADS, GROUP = 8, 4

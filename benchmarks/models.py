@@ -1,5 +1,6 @@
 """Whole models with random bf16 weights, through `generate` and `forward`, beside transformers."""
 
+import gc
 import multiprocessing
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -11,6 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM, BertConfig, LlamaConfi
 
 import fastinf
 from benchmarks.timing import Clock, Result, Work
+from fastinf.ops._quantized import ENCODINGS
 
 PROMPT, NEW_TOKENS, PREFILL = 32, 128, 2048
 LLAMAS = {
@@ -22,6 +24,8 @@ LLAMAS = {
     },
     "Llama-3.1-8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
 }
+# Speed over bf16, at batch 1.
+TARGETS = {("Llama-3.1-8B", "int8"): 1.6, ("Llama-3.1-8B", "int4"): 2.3}
 LLAMA_3 = {
     "vocab_size": 128256,
     "num_attention_heads": 32,
@@ -66,8 +70,13 @@ def _run_case(
 
 def _llama(clock: Clock, name: str, batch: int, compiled: bool) -> Iterator[Result]:
     config = LlamaConfig(**LLAMA_3 | LLAMAS[name] | (TOY if clock.toy else {}))
+
+    def build() -> PreTrainedModel:
+        with clock.device:
+            return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+    model = build()
     with clock.device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         prompt = torch.randint(3, config.vocab_size, (batch, PROMPT))
         long_prompt = torch.randint(3, config.vocab_size, (1, 64 if clock.toy else PREFILL))
     new_tokens = 4 if clock.toy else NEW_TOKENS
@@ -96,14 +105,16 @@ def _llama(clock: Clock, name: str, batch: int, compiled: bool) -> Iterator[Resu
         peers["torch.compile"]()
 
     def measure() -> Iterator[Result]:
+        nonlocal model
         peer_seconds = {peer: clock.call(work, 3) for peer, work in peers.items()}
         stock_prefill = clock.call(prefill, 7) if batch == 1 else 0
         replacing = clock.once(lambda: fastinf.replace(model, strict=True))
         first_token = clock.once(lambda: generate(1))
+        plain = clock.call(generate, 5)
         yield Result(
             "generate",
             f"{name}, batch {batch}",
-            clock.call(generate, 5),
+            plain,
             peer_seconds,
             bytes=_bytes_read(model, batch, new_tokens),
             tokens=batch * new_tokens,
@@ -119,6 +130,18 @@ def _llama(clock: Clock, name: str, batch: int, compiled: bool) -> Iterator[Resu
             yield Result("start", f"{name}, replace", replacing)
             yield Result("start", f"{name}, first token after it", first_token)
         _require_fused(model)
+
+        for encoding in ENCODINGS:
+            model = None  # quantising cannot be undone, and there is no room for two
+            gc.collect()
+            torch.cuda.empty_cache()
+            model = fastinf.replace(build(), quantize=encoding, strict=True)
+            label = f"{name}, batch {batch}, {encoding}"
+            if batch == 1 and (target := TARGETS.get((name, encoding))):
+                label += f" (target {target}x)"
+            seconds = clock.call(generate, 5)
+            yield Result("generate", label, seconds, {"bf16": plain}, tokens=batch * new_tokens)
+            _require_fused(model)
 
     return measure()
 
