@@ -9,6 +9,11 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "ci/check-disassembly"))
 LOAD = "LDG.E.NA.128.CONSTANT R4, desc[UR4][R2.64]"
 
 
+def code_of(lines):
+    listing = "\n".join(f"/*{16 * i:04x}*/   {line} ; /* 0x0 */" for i, line in enumerate(lines))
+    return SCRIPT["parse"](listing)
+
+
 @pytest.mark.parametrize(
     ("lines", "problem"),
     [
@@ -23,16 +28,26 @@ LOAD = "LDG.E.NA.128.CONSTANT R4, desc[UR4][R2.64]"
     ],
 )
 def test_a_streaming_load_must_be_wide_and_in_a_loop(lines, problem):
-    listing = "\n".join(f"/*{16 * i:04x}*/   {line} ; /* 0x0 */" for i, line in enumerate(lines))
-    assert list(SCRIPT["lacks"]("gemv", SCRIPT["parse"](listing))) == [problem] * bool(problem)
+    assert list(SCRIPT["lacks"]("gemv", code_of(lines))) == [problem] * bool(problem)
 
 
 @pytest.mark.parametrize(
     ("loads", "problems"), [(8, []), (7, ["has 7 of 8 16-byte streaming loads"])]
 )
 def test_a_gemv_without_a_loop_must_have_all_its_loads(loads, problems):
-    listing = "\n".join(f"/*{16 * i:04x}*/   {LOAD} ; /* 0x0 */" for i in range(loads))
-    assert list(SCRIPT["lacks_in_one_round"](SCRIPT["parse"](listing))) == problems
+    assert list(SCRIPT["lacks_in_one_round"](code_of([LOAD] * loads))) == problems
+
+
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        (["I2F.RP R0, R1", LOAD, "@P0 BRA 0x10"], None),
+        ([LOAD, "I2FP.F32.S32 R0, R4", "@P0 BRA 0x0"], "converts integers to floats in a loop"),
+        (["LDG.E R4, [R2.64]", "@P0 BRA 0x0"], "has no 16-byte streaming load"),
+    ],
+)
+def test_codes_must_be_loaded_wide_and_decoded_without_conversions(lines, problem):
+    assert list(SCRIPT["lacks_in_decoding"](code_of(lines))) == [problem] * bool(problem)
 
 
 def test_a_stack_and_a_missing_architecture_are_reported():
