@@ -11,6 +11,7 @@ import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.coded import Coded
 from fastinf.checkpoints.files import read_json
 from fastinf.checkpoints.filling import prepare
@@ -39,18 +40,25 @@ def build_weightless(
 ) -> PreTrainedModel:
     if dtype is not None and dtype not in DTYPES:
         raise ValueError(f"dtype is {dtype!r}, expected torch.float32, float16 or bfloat16")
-    found, folder = _find_config(checkpoint, config)
+    if not isinstance(config, PreTrainedConfig | str | os.PathLike | None):
+        raise TypeError(f"config is {config!r:.60}, expected a transformers config, path or name")
+    with limits.reading(checkpoint.name):
+        found, folder = _find_config(checkpoint, config)
     if getattr(found, "quantization_config", None):
         raise ValueError(
             f"{checkpoint.name} is quantised, and another tool's quantised weights do not load: "
             "load the float checkpoint with quantize="
         )
     dtype = dtype or (found.dtype if isinstance(found.dtype, torch.dtype) else None)
-    model = _weightless(found, dtype or torch.float32)
-    if dtype is None and (stored := _commonest_dtype(checkpoint, model)) != torch.float32:
-        model = _weightless(found, stored)
+    with limits.reading(f"the config of {checkpoint.name}"):
+        model = _weightless(found, dtype or torch.float32)
+        _check_buffers(model)
+    with limits.reading(checkpoint.name):
+        if dtype is None and (stored := _commonest_dtype(checkpoint, model)) != torch.float32:
+            model = _weightless(found, stored)
     if folder and model.can_generate() and (path := folder / "generation_config.json").exists():
-        model.generation_config = GenerationConfig.from_dict(read_json(path))
+        with limits.reading(path):
+            model.generation_config = GenerationConfig.from_dict(read_json(path))
     return model
 
 
@@ -74,7 +82,7 @@ def _find_config(checkpoint: Checkpoint, given: Config | None) -> tuple[Any, Pat
         return derived, folder
     # A trainer's config.json stands beside the tag's folder, or beside the folder of tags.
     for parent in folder.parents[:2] if folder else ():
-        if (path := parent / "config.json").exists() and b'"model_type"' in path.read_bytes():
+        if (path := parent / "config.json").is_file() and b'"model_type"' in path.read_bytes():
             return _read_config(path)
     raise FileNotFoundError(
         f"found no config.json for {checkpoint.name}: name the model's config, folder or hub name "
@@ -90,9 +98,11 @@ def _read_config(path: Path) -> tuple[Any, Path]:
             f"{path} has the model_type {kind!r}, which transformers does not know: build the "
             "model yourself, and call fastinf.replace(model, checkpoint=...)"
         )
-    config = transformers.CONFIG_MAPPING[kind].from_dict(
-        PreTrainedConfig._decode_special_floats(content)
-    )
+    with limits.reading(path):
+        limits.check_counts(content)
+        config = transformers.CONFIG_MAPPING[kind].from_dict(
+            PreTrainedConfig._decode_special_floats(content)
+        )
     config.name_or_path = str(path.parent.absolute())
     return config, path.parent
 
@@ -117,6 +127,14 @@ def _weightless(config: Any, dtype: torch.dtype) -> Any:
             if tensor.is_floating_point() and re.search(pattern, name):
                 tensor.data = tensor.data.to(kept)
     return model
+
+
+def _check_buffers(model: PreTrainedModel) -> None:
+    """No tensor of the checkpoint vouches for the size of those that are computed."""
+    saved = model.state_dict().keys()
+    size = sum(buffer.nbytes for name, buffer in model.named_buffers() if name not in saved)
+    if size > limits.BUFFER_BYTES:
+        raise ValueError(f"its buffers take {size} bytes, and the limit is {limits.BUFFER_BYTES}")
 
 
 def _commonest_dtype(checkpoint: Checkpoint, model: PreTrainedModel) -> torch.dtype:

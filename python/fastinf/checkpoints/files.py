@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.stored import Stored, Tensors, extent
 
 _DTYPES = {
@@ -26,14 +27,29 @@ _DTYPES = {
     "BOOL": torch.bool,
 }
 _CACHE_LINE = 64
+_LISTED = 8
 
 
-def require(paths: Sequence[Path], reason: str) -> None:
-    if missing := [str(path) for path in paths if not path.exists()]:
+def require(paths: Iterable[Path], reason: str) -> list[Path]:
+    """Stops after a few that are missing, as `paths` may run to a count that a file claims."""
+    found: list[Path] = []
+    missing: list[str] = []
+    for path in paths:
+        if path.exists():
+            found.append(path)
+        elif len(missing) < _LISTED:
+            missing.append(str(path))
+        else:
+            missing.append("...")
+            break
+    if missing:
         raise FileNotFoundError(f"missing {', '.join(missing)}: {reason}")
+    return found
 
 
 def first_bytes(path: Path) -> bytes:
+    if path.exists() and not path.is_file():  # a pipe would block, and a device never end
+        raise ValueError(f"{path} is not a regular file")
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
@@ -49,8 +65,13 @@ def damaged(path: Path, detail: object) -> ValueError:
 
 def read_json(path: Path) -> dict[str, Any]:
     first_bytes(path)
+    if (size := path.stat().st_size) > limits.HEADER_BYTES:
+        raise ValueError(f"{path} has {size} bytes, and the limit is {limits.HEADER_BYTES}")
     try:
         content = json.loads(path.read_bytes())
+        limits.check_nesting(content)
+    except RecursionError:
+        raise ValueError(f"{path} nests more than {limits.NESTING} deep") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

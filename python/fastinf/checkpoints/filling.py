@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.buffers import compute_buffers, set_buffers
 from fastinf.checkpoints.coded import Coded
 from fastinf.checkpoints.names import describe_misfit, renamed, surplus
@@ -75,7 +76,8 @@ class Filling:
 def prepare(checkpoint: Checkpoint, model: nn.Module, fit: Fit | None = None) -> Filling:
     """Raises, with the model as it was, unless the checkpoint gives every weight."""
     _check_loadable(model)
-    tensors = renamed(checkpoint.tensors(model), model)
+    with limits.reading(checkpoint.name):
+        tensors = renamed(checkpoint.tensors(model), model)
     targets = model.state_dict(keep_vars=True)
     targets = {name: target for name, target in targets.items() if isinstance(target, Tensor)}
     groups = _tied_groups(model, targets)

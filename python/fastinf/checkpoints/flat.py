@@ -10,6 +10,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.coded import CodedMatrix
 from fastinf.checkpoints.files import read_json, read_safetensors, require
 from fastinf.checkpoints.slices import from_slices
@@ -47,7 +48,7 @@ def read(folder: Path) -> Checkpoint:
     with _reported_as_damage(path):
         ranks = [rank["weights"] for rank in manifest["ranks"]]
         encodings = {weight["encoding"] for weights in ranks for weight in weights} - {"plain"}
-        paths = sorted({folder / weight["file"] for weights in ranks for weight in weights})
+        paths = sorted({_inside(folder, weight["file"]) for weights in ranks for weight in weights})
         holders = manifest["ranks"] if len(ranks) > 1 else [manifest]
         receipts = [{**holder.get("receipts", {})} for holder in holders]
     if unknown := encodings - {*ENCODINGS}:
@@ -59,6 +60,21 @@ def read(folder: Path) -> Checkpoint:
     # An int4 model keeps its embeddings at int8.
     encoding = min(encodings, default=None)
     return Checkpoint(lambda model: tensors, encoding=encoding, receipts=receipts)
+
+
+def listed_files(folder: Path) -> list[str]:
+    """What the manifest says that its save wrote."""
+    names = read_manifest(folder).get("files", [])
+    with _reported_as_damage(folder / MANIFEST):
+        if not isinstance(names, list):
+            raise TypeError(f"files is a {type(names).__name__}")
+        return [_inside(folder, name).name for name in names]
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if name in ("", "..") or Path(name).name != name or not name.isprintable():
+        raise ValueError(f"{name!r:.100} is not the name of a file in its folder")
+    return folder / name
 
 
 def _parts(
@@ -91,6 +107,7 @@ def _joined(ranks: list[list[tuple[_Entry, Stored]]]) -> Tensors:
             if cut is not None:
                 cut = Cut(cut["dim"], tuple(range(a, b) for a, b in cut["spans"]), cut["length"])
             for name in part["names"]:
+                limits.check_name(name)
                 held.setdefault(name, []).append((cut, stored))
     tensors: Tensors = {}
     for name, found in held.items():
@@ -105,7 +122,14 @@ def _joined(ranks: list[list[tuple[_Entry, Stored]]]) -> Tensors:
 def _reported_as_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise ValueError(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
 
@@ -138,7 +162,9 @@ class _Part(Stored):
     ) -> None:
         self._alignment = alignment
         self._file, self._tensor, self._rows, self._transposed = file, tensor, rows, transposed
-        if rows and not 0 <= rows[0] <= rows[1] <= file.tensors[tensor].shape[0]:
+        if rows and not (
+            len(rows) == 2 and 0 <= rows[0] <= rows[1] <= len(file.tensors[tensor].like)
+        ):
             raise ValueError(f"{tensor} has no rows {rows}")
         part = file.tensors[tensor].view(self._select)
         super().__init__(part.like, part.read, mapped=True)

@@ -24,7 +24,7 @@ _VOCABULARIES = (
     "spiece.model",
     "sentencepiece.bpe.model",
 )
-_PREPROCESSING = (
+PREPROCESSING = (
     *_VOCABULARIES,
     "tokenizer_config.json",
     "merges.txt",
@@ -70,10 +70,10 @@ def download(repository: str, other_markers: tuple[str, ...]) -> Path:
 def preprocessing_files(origin: str) -> list[Path]:
     """The tokenizer's and image processor's files, from a model's `name_or_path`."""
     if origin and Path(origin).is_dir():
-        return [path for name in _PREPROCESSING if (path := Path(origin, name)).is_file()]
+        return [path for name in PREPROCESSING if (path := Path(origin, name)).is_file()]
     with suppress(ValueError):  # not even a repository's name
         if isinstance(try_to_load_from_cache(origin, "config.json"), str):
-            return [found for name in _PREPROCESSING if (found := _fetch(origin, name))]
+            return [found for name in PREPROCESSING if (found := _fetch(origin, name))]
     return []
 
 

@@ -47,8 +47,8 @@ def read_ranks(folder: Path) -> list[State]:
     require([folder / "mp_rank_00" / FILE], "it is the first rank of a Megatron checkpoint")
     first = read_state(folder / "mp_rank_00" / FILE)
     count = _rank_count(first) or len(list(folder.glob("mp_rank_[0-9][0-9]")))
-    paths = [folder / f"mp_rank_{rank:02d}" / FILE for rank in range(1, count)]
-    require(paths, f"the checkpoint has {count} ranks")
+    others = (folder / f"mp_rank_{rank:02d}" / FILE for rank in range(1, count))
+    paths = require(others, f"the checkpoint has {count} ranks")
     return [first, *map(read_state, paths)]
 
 

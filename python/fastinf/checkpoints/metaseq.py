@@ -1,14 +1,14 @@
 """metaseq's OPT. A part is a tensor-parallel rank, and a shard is FSDP's slice of a part."""
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import OPTConfig
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.files import require
 from fastinf.checkpoints.states import State, read_state, unwrapped, weights_in
 from fastinf.checkpoints.stored import (
@@ -19,6 +19,7 @@ from fastinf.checkpoints.stored import (
     Tensors,
     check_alike,
     join_sections,
+    numel,
 )
 
 _FILE = re.compile(r"(.+?)(?:-model_part-(\d+))?(?:-shard(\d+))?\.pt")
@@ -56,17 +57,15 @@ def files_of(path: Path) -> list[list[Path]]:
     if not found or (path.name == f"{stem}.pt" and path.exists()):
         return []
 
-    def suffixes(group: int, label: str) -> list[str]:
+    def suffixes(group: int, label: str) -> Iterable[str]:
         numbers = [int(match[group]) for match in found if match[group]]
-        return [f"{label}{number}" for number in range(max(numbers) + 1)] if numbers else [""]
+        return (f"{label}{number}" for number in range(max(numbers) + 1)) if numbers else [""]
 
-    shards = suffixes(3, "-shard")
-    parts = [
-        [path.with_name(f"{stem}{part}{shard}.pt") for shard in shards]
+    reason = "the checkpoint has higher numbers"
+    return [
+        require((path.with_name(f"{stem}{part}{s}.pt") for s in suffixes(3, "-shard")), reason)
         for part in suffixes(2, "-model_part-")
     ]
-    require([file for part in parts for file in part], "the checkpoint has higher numbers")
-    return parts
 
 
 def read_part(paths: list[Path]) -> State:
@@ -89,7 +88,7 @@ def read_part(paths: list[Path]) -> State:
             if tape.left < sum(layout["numels"]):
                 raise FileNotFoundError(f"missing the shards after {paths[-1]}: {flat} is short")
             for name, shape in zip(layout["names"], layout["shapes"], strict=True):
-                tensors[prefix + unwrapped(name)] = Joined(tape.take(math.prod(shape)), shape=shape)
+                tensors[prefix + unwrapped(name)] = Joined(tape.take(numel(shape)), shape=shape)
     return {**states[0], "model": tensors}
 
 
@@ -181,12 +180,12 @@ def _unflatten(part: Tensors, config: Any, parts: int) -> Tensors:
     by_layer = "decoder.layers.0.flat_param_0" in part
     for flat, shapes in _flat_shapes(config, parts, by_layer=by_layer).items():
         tape = Tape([tensors.pop(flat)] if flat in tensors else [])
-        if tape.left != (needed := sum(map(math.prod, shapes.values()))):
+        if tape.left != (needed := sum(map(numel, shapes.values()))):
             raise ValueError(
                 f"{flat} holds {tape.left} values where one of {parts} parts of this model has "
                 f"{needed}: a part is missing, or the config is another model's"
             )
-        tensors |= {name: Joined(tape.take(math.prod(s)), shape=s) for name, s in shapes.items()}
+        tensors |= {name: Joined(tape.take(numel(s)), shape=s) for name, s in shapes.items()}
     return tensors
 
 
@@ -200,10 +199,11 @@ def _config(parts: list[Tensors], options: dict[str, Any]) -> OPTConfig | None:
         "num_attention_heads": heads,
         "activation_function": options.get("activation_fn") or "relu",
     }
+    limits.check_counts(sizes)
     config = OPTConfig(**sizes)
     if "flat_param_0" in first:  # the vocabulary is what the other tensors leave of the vector
         root = _flat_shapes(config, count, by_layer="decoder.layers.0.flat_param_0" in first)
-        spare = first["flat_param_0"].shape[0] - sum(map(math.prod, root["flat_param_0"].values()))
+        spare = first["flat_param_0"].shape[0] - sum(map(numel, root["flat_param_0"].values()))
         config.vocab_size = (config.vocab_size // count + spare // config.hidden_size) * count
     return config
 

@@ -4,6 +4,10 @@
 files. Here each becomes a dict of its attributes, and each tensor a place in the file.
 """
 
+import errno
+import io
+import mmap
+import operator
 import pickle
 import struct
 import zipfile
@@ -13,8 +17,10 @@ from typing import IO, Any
 
 import torch
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.files import damaged, first_bytes, map_tensor
 from fastinf.checkpoints.stored import Stored, extent
+from fastinf.checkpoints.unpickler import Unpickler
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _STORAGES = {
@@ -64,10 +70,12 @@ def read_pickle(path: Path) -> Any:
         try:
             content = reader.zipped(file) if start.startswith(b"PK") else reader.legacy(file)
             reader.check_extents()
-        except (OSError, MemoryError):
+        except MemoryError:
             raise
         except Exception as error:  # bad bytes can make pickle raise anything
-            raise damaged(path, f"{type(error).__name__}: {error}") from None
+            if isinstance(error, OSError) and error.errno != errno.EINVAL:  # that is a bad seek
+                raise
+            raise damaged(path, f"{type(error).__name__}: {error!s:.500}") from None
     return content
 
 
@@ -81,10 +89,9 @@ class _Reader:
     def zipped(self, file: IO[bytes]) -> Any:
         archive = zipfile.ZipFile(file)
         records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-        if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+        if "byteorder" in records and self._record(archive, records["byteorder"]) != b"little":
             raise ValueError("it is big-endian")
-        with archive.open(records["data.pkl"]) as stream:
-            content = self._unpickle(stream)
+        content = self._unpickle(io.BytesIO(self._record(archive, records["data.pkl"])))
         for key, size in self._sizes.items():
             record = records[f"data/{key}"]
             if record.compress_type != zipfile.ZIP_STORED or record.file_size < size:
@@ -95,10 +102,11 @@ class _Reader:
         return content
 
     def legacy(self, file: IO[bytes]) -> Any:
-        if self._unpickle(file) != _LEGACY_MAGIC:
-            raise ValueError("it is a pickle that torch.save did not write")
-        _protocol, _machine, content, keys = (self._unpickle(file) for _ in range(4))
-        offset = file.tell()
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as stream:
+            if self._unpickle(stream) != _LEGACY_MAGIC:
+                raise ValueError("it is a pickle that torch.save did not write")
+            _protocol, _machine, content, keys = (self._unpickle(stream) for _ in range(4))
+            offset = stream.tell()
         for key in keys:
             self._offsets[key] = offset + 8  # after its length
             offset += 8 + self._sizes[key]
@@ -109,15 +117,27 @@ class _Reader:
         for (key, start, *_), tensor in self._tensors.items():
             if start < 0 or start + extent(tensor.like) > self._sizes[key]:
                 raise ValueError("a tensor lies outside its storage")
-            if self._offsets[key] + self._sizes[key] > length:
+            if tensor.like.nbytes > max(self._sizes[key], limits.BROADCAST_BYTES):
+                raise ValueError(
+                    f"a tensor claims {tensor.like.nbytes} bytes that it does not hold"
+                )
+            if not 0 <= self._offsets[key] <= length - self._sizes[key]:
                 raise EOFError(f"a tensor lies beyond its {length} bytes")
 
-    def _unpickle(self, file: IO[bytes]) -> Any:
-        class Unpickler(pickle.Unpickler):
+    def _record(self, archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bytes:
+        length = self._path.stat().st_size
+        most = {zipfile.ZIP_STORED: length, zipfile.ZIP_DEFLATED: limits.HEADER_BYTES}
+        if record.compress_size > length or record.file_size > most.get(record.compress_type, 0):
+            raise ValueError(f"{record.filename} claims {record.file_size} bytes")
+        with archive.open(record) as stream:
+            return stream.read(record.file_size)
+
+    def _unpickle(self, stream: Any) -> Any:
+        class Harmless(Unpickler):
             find_class = staticmethod(self._stand_in)
             persistent_load = staticmethod(self._storage)
 
-        return Unpickler(file, encoding="utf-8", errors="replace").load()
+        return Harmless(stream).load()
 
     def _stand_in(self, module: str, name: str) -> Any:
         # Functions and classes are made anew, because a pickle can set their attributes.
@@ -125,7 +145,7 @@ class _Reader:
             case "collections", "OrderedDict":
                 return OrderedDict
             case "torch", "Size":
-                return tuple
+                return lambda sizes=(): tuple(torch.Size(sizes))
             case "torch" | "torch.cuda" | "torch.storage", _ if name in _STORAGES:
                 return _STORAGES[name]
             case "torch", _ if name in _DTYPES:
@@ -144,11 +164,11 @@ class _Reader:
         if identity[0] != "storage":
             return None
         _, dtype, key, _device, count = identity[:5]
-        self._sizes.setdefault(key, count * dtype.itemsize)
+        self._sizes.setdefault(key, operator.index(count) * dtype.itemsize)
         return key, dtype
 
     def _tensor(self, key: str, dtype: torch.dtype, first: int, shape: Any, strides: Any) -> Stored:
-        start = first * dtype.itemsize
+        start = operator.index(first) * dtype.itemsize
         place = (key, start, dtype, tuple(shape), tuple(strides))
         if place not in self._tensors:
             like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")

@@ -6,6 +6,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 
 from fastinf.checkpoints import flat
 from fastinf.checkpoints.files import require, write_safetensors
-from fastinf.checkpoints.huggingface import preprocessing_files
+from fastinf.checkpoints.huggingface import PREPROCESSING, preprocessing_files
 from fastinf.checkpoints.staging import locked, stage_of, staged, sync
 from fastinf.checkpoints.team import Team
 from fastinf.model.parameters import QuantizedWeight
@@ -23,6 +24,8 @@ from fastinf.model.weights import fuse
 from fastinf.policies.layout import fused_groups, is_transposed
 
 _FILE_BYTES = 1 << 30  # the fused copies of an unreplaced model's weights last for one file
+_WEIGHTS = "weights-*.safetensors"
+_BESIDES = ("config.json", "generation_config.json", *PREPROCESSING)
 
 _Entry = dict[str, Any]
 
@@ -74,7 +77,12 @@ def save_huggingface(model: PreTrainedModel, folder: Path) -> None:
 
 def files_to_replace(folder: Path) -> list[str]:
     if (folder / flat.MANIFEST).exists():
-        return flat.read_manifest(folder).get("files", [])
+        # Whatever a manifest says, a file that no save writes is the user's own.
+        return [
+            name
+            for name in flat.listed_files(folder)
+            if name in _BESIDES or fnmatch(name, _WEIGHTS)
+        ]
     check_holds_no_model(folder)
     return []
 

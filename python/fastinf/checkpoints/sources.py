@@ -13,6 +13,7 @@ from fastinf.checkpoints import (
     flat,
     huggingface,
     injection,
+    limits,
     megatron,
     metaseq,
     training,
@@ -33,9 +34,10 @@ _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def open_checkpoint(source: Source, base_dir: str | os.PathLike[str] | None = None) -> Checkpoint:
     """Reads headers only. A relative path is looked for in `base_dir` first."""
     if isinstance(source, Mapping):
-        if source.keys() & description.KEYS and not weights_in(source):
-            return _described(Description(source, None, base_dir))
-        return _states([source])
+        with limits.reading(Checkpoint.name):
+            if source.keys() & description.KEYS and not weights_in(source):
+                return _described(Description(source, None, base_dir))
+            return _states([source])
     if not isinstance(source, str | os.PathLike) or source == "":
         raise TypeError(f"the checkpoint is {source!r:.60}, expected a path, a hub name or a dict")
     path = Path(source).expanduser()
@@ -47,10 +49,11 @@ def open_checkpoint(source: Source, base_dir: str | os.PathLike[str] | None = No
     if isinstance(source, str) and _names_repository(source) and not path.exists():
         path, repository = huggingface.download(source, (flat.MANIFEST, *description.FILES)), source
     path = path.absolute()
-    if listing := _description_at(path):
-        found = _described(Description(read_json(listing), listing, base_dir))
-    else:
-        found = _path(path)
+    with limits.reading(path):
+        if listing := _description_at(path):
+            found = _described(Description(read_json(listing), listing, base_dir))
+        else:
+            found = _path(path)
     if listing and listing.with_name("config.json").exists():
         found = replace(found, folder=listing.parent)
     return replace(found, name=os.fspath(source), repository=repository)
@@ -84,7 +87,8 @@ def _folder(folder: Path, version: Any) -> Checkpoint:
             return _file(folder / name, version)
     for name in ("latest", "latest_checkpointed_iteration.txt"):
         if (folder / name).is_file():
-            tag = (folder / name).read_text(encoding="utf-8-sig").strip()
+            with (folder / name).open(encoding="utf-8-sig") as file:
+                tag = file.read(limits.NAME_LENGTH).strip()
             tag = f"iter_{int(tag):07d}" if name != "latest" and tag.isdecimal() else tag
             require([folder / tag], f"named in {folder / name}")
             if (folder / tag).resolve() != folder.resolve():

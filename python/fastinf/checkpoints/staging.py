@@ -66,10 +66,13 @@ def _finish(folder: Path) -> None:
     stage = folder / _WRITTEN
     if not stage.exists():
         return
+    if stage.is_symlink():
+        raise ValueError(f"{stage} is a link, which no save makes: remove it")
     if (stage / _OBSOLETE).exists():
         obsolete = (stage / _OBSOLETE).read_text(encoding="utf-8").splitlines()
         for path in [path for path in folder.iterdir() if path.name in obsolete]:
-            path.unlink()
+            if not path.is_dir():
+                path.unlink()
         (stage / _OBSOLETE).unlink()
     for path in list(stage.iterdir()):
         path.replace(folder / path.name)

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fastinf.checkpoints import limits
 from fastinf.checkpoints.files import first_bytes, read_safetensors
 from fastinf.checkpoints.pickles import read_pickle
 from fastinf.checkpoints.stored import Stored, Tensors, in_memory
@@ -30,10 +31,7 @@ def read_state(path: Path) -> State:
 
 def weights_in(state: State) -> Tensors:
     """Nested dicts give dotted names."""
-    for key in _CONTAINERS:
-        if isinstance(state.get(key), Mapping) and (found := weights_in(state[key])):
-            return found
-    return dict(_walk(state, ""))
+    return _weights_in(state, _Search(), 0)
 
 
 def unwrapped(name: str) -> str:
@@ -55,13 +53,40 @@ def union(paths: Sequence[Path]) -> Tensors:
     return tensors
 
 
-def _walk(state: State, prefix: str) -> Iterator[tuple[str, Stored]]:
+class _Search:
+    """A pickle's dicts may hold themselves, or one another many times over."""
+
+    def __init__(self) -> None:
+        self._entries = 0
+
+    def enter(self, state: State, depth: int) -> None:
+        self._entries += len(state)
+        if depth > limits.NESTING or self._entries > limits.ENTRIES:
+            raise ValueError(
+                f"its dicts nest more than {limits.NESTING} deep, or have more than "
+                f"{limits.ENTRIES} entries: save the state dict alone"
+            )
+
+
+def _weights_in(state: State, search: _Search, depth: int) -> Tensors:
+    search.enter(state, depth)
+    for inner in map(state.get, _CONTAINERS):
+        if isinstance(inner, Mapping) and (found := _weights_in(inner, search, depth + 1)):
+            return found
+    return dict(_walk(state, "", search, depth))
+
+
+def _walk(state: State, prefix: str, search: _Search, depth: int) -> Iterator[tuple[str, Stored]]:
     for key, value in state.items():
+        if not isinstance(value, Stored | Tensor | list | Mapping):
+            continue
         name = unwrapped(f"{prefix}{key}")
+        limits.check_name(name)
         if isinstance(value, list) and len(value) == 2:  # DeepSpeed's [weight, scale]
             value = value[0]
         if isinstance(value, Mapping):
-            yield from _walk(value, f"{name}.")
+            search.enter(value, depth + 1)
+            yield from _walk(value, f"{name}.", search, depth + 1)
         elif isinstance(value, Stored):
             yield name, value
         elif isinstance(value, Tensor) and not value.is_meta:

@@ -107,6 +107,10 @@ class Joined(Stored):
         self._sizes = [part.shape[dim] for part in parts]
         self._joined_shape = (*first.shape[:dim], sum(self._sizes), *first.shape[dim + 1 :])
         like = first.new_empty(self._joined_shape if shape is None else tuple(shape))
+        if like.numel() != math.prod(self._joined_shape):
+            raise ValueError(
+                f"{math.prod(self._joined_shape)} values do not fill {list(like.shape)}"
+            )
         super().__init__(like, lambda: self.place(torch.device("cpu"), like.dtype), mapped=False)
 
     @property
@@ -153,6 +157,8 @@ class Tape:
 
     def take(self, count: int) -> list[Stored]:
         """The next `count` values, or as many as there are."""
+        if count < 0:
+            raise ValueError(f"it gives a length of {count}")
         pieces: list[Stored] = []
         while self._vectors and (count or not pieces):
             vector = self._vectors[0]
@@ -180,6 +186,11 @@ class Checkpoint:
     repository: str | None = None  # on the Hub
     encoding: Encoding | None = None  # of the layers' weights
     receipts: Sequence[dict[str, Any]] = ()  # of each rank's self-checks, by backbone
+
+
+def numel(shape: Any) -> int:
+    """Of a shape as a file gives it, where a string times a number would be a long string."""
+    return math.prod(torch.Size(shape))
 
 
 def extent(like: Tensor) -> int:

@@ -1,13 +1,12 @@
 """What DeepSpeed's `save_checkpoint` writes, with ZeRO's partitions put back together."""
 
-import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from fastinf.checkpoints.files import require
 from fastinf.checkpoints.states import State, read_state, weights_in
-from fastinf.checkpoints.stored import Joined, Tape, Tensors
+from fastinf.checkpoints.stored import Joined, Tape, Tensors, numel
 
 FILE = re.compile(r"(bf16_)?(zero_pp_rank_\d+_)?mp_rank_\d+_(model|optim)_states\.pt")
 
@@ -45,8 +44,7 @@ def _read_rank(folder: Path, rank: int, masters: bool) -> State:
         first = read_state(name("optim", 0, prefix))["optimizer_state_dict"]
         count = first["partition_count"]
         ranks = range(1, max(count) if isinstance(count, list) else count)
-        paths = [name("optim", other, prefix) for other in ranks]
-        require(paths, reason)
+        paths = require((name("optim", other, prefix) for other in ranks), reason)
         optimizers = [first, *(read_state(path)["optimizer_state_dict"] for path in paths)]
         if not partitioned:
             return {**state, "module": _stage_2(state, optimizers, folder)}
@@ -65,11 +63,11 @@ def _stage_2(state: State, optimizers: list[State], folder: Path) -> Tensors:
     for group, shapes in enumerate(_groups(state)):
         tape = Tape(own["single_partition_of_fp32_groups"][group] for own in optimizers)
         gaps = paddings[group] if paddings else [0] * len(shapes)
-        needed, unit = sum(map(math.prod, shapes.values())) + sum(gaps), 2 * len(optimizers)
+        needed, unit = sum(map(numel, shapes.values())) + sum(gaps), 2 * len(optimizers)
         if -(-needed // unit) != -(-tape.left // unit) or tape.left < needed - sum(gaps[-1:]):
             raise _mismatch(folder, tape.left, needed)
         for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
-            masters[name] = Joined(tape.take(math.prod(shape)), shape=shape)
+            masters[name] = Joined(tape.take(numel(shape)), shape=shape)
             tape.take(gap)
     masters = _complete(state, masters)
     # Older files do not list shared parameters, but `module` holds each pair as one tensor.
@@ -84,18 +82,18 @@ def _stage_3(states: list[State], optimizers: list[State], folder: Path) -> Tens
     tensors: Tensors = {}
     tapes = [Tape(own["fp32_flat_groups"]) for own in optimizers]
     shapes = {name: shape for group in _groups(state) for name, shape in group.items()}
-    slices = {name: -(-math.prod(shape) // len(tapes)) for name, shape in shapes.items()}
+    slices = {name: -(-numel(shape) // len(tapes)) for name, shape in shapes.items()}
     for tape in tapes:
         if tape.left != sum(slices.values()):
             raise _mismatch(folder, tape.left, sum(slices.values()))
     for name, shape in shapes.items():
         whole = Tape(piece for tape in tapes for piece in tape.take(slices[name]))
-        tensors[name] = Joined(whole.take(math.prod(shape)), shape=shape)
+        tensors[name] = Joined(whole.take(numel(shape)), shape=shape)
     for name, shape in (state.get("frozen_param_shapes") or {}).items():
         whole = Tape(own["frozen_param_fragments"][name] for own in states)
-        if whole.left < math.prod(shape):
-            raise _mismatch(folder, whole.left, math.prod(shape))
-        tensors[name] = Joined(whole.take(math.prod(shape)), shape=shape)
+        if whole.left < numel(shape):
+            raise _mismatch(folder, whole.left, numel(shape))
+        tensors[name] = Joined(whole.take(numel(shape)), shape=shape)
     buffers = {name: state["module"].get(name) for name in state["buffer_names"]}
     return weights_in(buffers) | _complete(state, tensors)
 
