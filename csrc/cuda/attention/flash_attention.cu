@@ -2,6 +2,8 @@
 //
 // A block takes a tile of one head's queries, a quarter for each warp, and walks the keys a tile at
 // a time. Values are copied while the scores are made, and the next keys while the values are used.
+// Cached ones come from far, and a short piece of a prompt has too little work to hide that behind,
+// so L2 is asked for them two tiles ahead.
 #include "cuda/attention/heads.cuh"
 #include "cuda/attention/softmax.cuh"
 #include "cuda/launchers.h"
@@ -190,6 +192,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
     const int key = first_key + warp_index * (S::kKeys / kWarps);
     copy_rows<S::kKeys / kWarps>(tile, rows.at(std::min(key, end - 1)), rows.stride, end - key,
                                  args.head_dim);
+    constexpr int kWarpKeys = S::kKeys / kWarps;
+    const int later = key + 2 * S::kKeys + lane_id() % kWarpKeys, d = lane_id() / kWarpKeys * 64;
+    if (later < sequence.cached && d < args.head_dim) ptx::prefetch_l2(rows.at(later) + d);
   };
 
   const int warp_row = first_row + warp_index * S::kWarpRows, warp_rows = sequence.rows - warp_row;
