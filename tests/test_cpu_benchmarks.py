@@ -1,4 +1,4 @@
-"""The quality, CPU and serving benchmarks at toy sizes, with whichever peers are installed."""
+"""The quality, CPU and serving benchmarks at toy sizes, without the optional peers."""
 
 import json
 from pathlib import Path
