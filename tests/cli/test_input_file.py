@@ -134,6 +134,7 @@ def test_the_cache_has_a_flag(answer):
     result = answer([{"prompt": "w1 " * 33}, GOOD], "--cache-gib", 2**-16)
     assert "the cache, which holds 32 (see --cache-gib)" in result.lines[1]["error"]
     assert result.lines[2]["new_tokens"] == 5
+    assert "so raise --cache-gib" in answer([GOOD], "--cache-gib", 1e-6).stderr
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,10 @@ def answer_file(
 ) -> int:
     """Returns the exit status."""
     cache_bytes = None if cache_gib is None else int(cache_gib * 2**30)
-    engine = Engine(model, tokenizer=load_tokenizer(model), cache_bytes=cache_bytes)
+    try:
+        engine = Engine(model, tokenizer=load_tokenizer(model), cache_bytes=cache_bytes)
+    except ValueError as error:
+        raise ValueError(_in_flags(error)) from error
     if settings.seed is not None:
         torch.manual_seed(settings.seed)
     # A pipe can be read only once.
@@ -75,6 +78,7 @@ def answer_file(
 class _Results:
     def __init__(self, out: TextIO | None, bar: progress.Progress, total: int | None) -> None:
         self._out, self._bar = out, bar
+        self._shares_terminal = out is not None and out.isatty() and not bar.disable
         self._task = bar.add_task("", total=total)
         self._start = time.perf_counter()
         self.answered = self.failed = self._tokens = 0
@@ -89,11 +93,12 @@ class _Results:
         self.answered += 1
 
     def fail(self, origin: dict[str, Any], error: Exception) -> None:
-        message = str(error).replace("cache_bytes", "--cache-gib")
+        message = _in_flags(error)
         self._write(origin | {"error": message})
         self.failed += 1
-        shown = CONTROL_CHARACTERS.sub("", f"line {origin['line']}: {message}")
-        self._bar.console.out(shown, highlight=False)
+        if not self._shares_terminal:
+            shown = CONTROL_CHARACTERS.sub("", f"line {origin['line']}: {message}")
+            self._bar.console.out(shown, highlight=False)
 
     def __str__(self) -> str:
         seconds = time.perf_counter() - self._start
@@ -105,7 +110,7 @@ class _Results:
 
     def _write(self, result: dict[str, Any]) -> None:
         line = json.dumps(result)  # in ASCII, so no terminal finds a command in it
-        if self._out and self._out.isatty() and not self._bar.disable:
+        if self._shares_terminal:
             self._bar.console.out(line, highlight=False)  # above the bar
         elif self._out:
             self._out.write(line + "\n")
@@ -148,6 +153,10 @@ def _answer_lines(engine: Engine, source: Path, settings: Settings, results: _Re
                     finish_reason=done.finish_reason,
                     new_tokens=len(done.tokens),
                 )
+
+
+def _in_flags(error: Exception) -> str:
+    return str(error).replace("cache_bytes", "--cache-gib")
 
 
 def _progress_bar(console: Console) -> progress.Progress:

@@ -16,7 +16,7 @@ Config = Annotated[
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"],
-    typer.Option(help="auto is the checkpoint's own."),
+    typer.Option(metavar="<dtype>", help="float32, float16 or bfloat16; auto is the checkpoint's."),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto is a GPU if there is one.")]
 Quantize = Annotated[
@@ -55,7 +55,7 @@ def generate(
     tp_size: TpSize = 1,
     cache_gib: Annotated[
         float | None,
-        typer.Option(min=0, max=2**20, help="The KV cache for --input; 2 at most by default."),
+        typer.Option(min=0, help="The KV cache for --input; 2 at most by default."),
     ] = None,
 ) -> None:
     """Stream a model's answer to a prompt, or answer a file of prompts in batches."""
@@ -156,7 +156,7 @@ def _errors_as_messages() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # typer ends quietly when the reader has gone
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
+    except (ImportError, OSError, OverflowError, RuntimeError, ValueError) as error:
         advice = "\nRun fastinf-report for the remedy." if isinstance(error, ImportError) else ""
         typer.echo(f"error: {error}{advice}", err=True)
         raise typer.Exit(1) from error
