@@ -158,7 +158,7 @@ def _print_runs(runs: list[Run], seconds: float) -> None:
     run = runs[0]
     print(f"{run.requests} requests: {run.prompt_tokens} tokens in and {run.new_tokens} out.")
     Console(width=80).print(table)
-    print("Ratio: a peer's time over fastinf's mean. First: the median time to the first token.")
+    print("Ratio: a peer's time over fastinf's mean. First: median wait for a first token.")
     print(f"Scheduling takes {run.scheduling:.1%} of fastinf's time.")
 
 
@@ -190,7 +190,7 @@ def measure_serving(
         scaling = [_run(cut, setup, toy, None, copies) for copies in (1, 10)]
 
     machine, seconds = describe_device(device, setup.threads), np.mean([r.seconds for r in ours])
-    print(f"{Path(setup.model).name}, {setup.precision}, {machine}")
+    print(textwrap.fill(f"{Path(setup.model).name}, {setup.precision}, {machine}", 80))
     _print_runs(ours + theirs, seconds)
     for run in scaling:
         layers = f" on {SCALING_LAYERS} layers" if run.settings else ""

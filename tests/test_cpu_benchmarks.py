@@ -83,11 +83,14 @@ def test_the_ratio_is_to_the_best_peer():
 
 
 def test_serving(run, device):
-    options = ["--device", device.type, "--only", "stock", "continuous", "scaling"]
+    peers = {"stock": "stock generate"}
+    if device.type == "cpu":  # on a GPU it looks for flash attention, which may not be there
+        peers["continuous"] = "continuous batching"
+    options = ["--device", device.type, "--only", *peers, "scaling"]
     document = run(serving.main, "serving", *options, "--threads", "1")
     assert document["notes"] == []
     names = [each["name"] for each in document["runs"]]
-    assert names == ["fastinf", "fastinf", "stock generate", "continuous batching"]
+    assert names == ["fastinf", "fastinf", *peers.values()]
     assert len({each["new_tokens"] for each in document["runs"]}) == 1
     few, many = document["scaling"]
     assert many["new_tokens"] == 10 * few["new_tokens"]
