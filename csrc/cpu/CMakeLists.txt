@@ -1,7 +1,5 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
-
-add_library(fastinf_cpu STATIC backend.cpp threads.cpp)
-target_link_libraries(fastinf_cpu PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+add_library(fastinf_cpu STATIC backend.cpp cores.cpp openmp.cpp threads.cpp)
+target_link_libraries(fastinf_cpu PRIVATE ${CMAKE_DL_LIBS})
 
 # Compiles kernels/ into the namespace fastinf::cpu::<isa>; the other arguments are its flags.
 function(add_cpu_kernels isa)
@@ -21,14 +19,20 @@ function(add_cpu_kernels isa)
     kernels/tokens.cpp)
   target_compile_definitions(fastinf_cpu_${isa} PRIVATE FASTINF_ISA=${isa})
   target_compile_options(fastinf_cpu_${isa} PRIVATE
-    ${ARGN} -O2 -fno-math-errno
+    -O2 ${ARGN} -fno-math-errno
     -ffp-contract=off # where a value is rounded is part of an op, so only `fma` fuses
     -fno-tree-vectorize # the loops left scalar are short
     $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>) # on Arm, hoisted loads spill the register tiles
   target_sources(fastinf_cpu PRIVATE $<TARGET_OBJECTS:fastinf_cpu_${isa}>)
 endfunction()
 
+# Here GCC's partial redundancy elimination keeps second copies of sums, which spill the tiles.
+set_source_files_properties(kernels/attention_decode.cpp kernels/int4.cpp kernels/int8.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fno-tree-pre>)
+
 add_cpu_kernels(baseline)
+# The 16-lane code with no intrinsics, so that any machine can test it. Slow, and never chosen.
+add_cpu_kernels(portable16 -DFASTINF_PORTABLE=1 -Og -fno-inline -Wno-psabi)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c

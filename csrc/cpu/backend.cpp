@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "cpu/kernel_table.h"
+#include "cpu/threads.h"
 
 namespace fastinf::cpu {
 namespace {
@@ -16,6 +17,8 @@ struct InstructionSet {
   const KernelTable& kernels;
   bool multiplies_bfloat16;  // in hardware, which torch uses and our widening kernels do not
 };
+
+constexpr InstructionSet kPortable{"portable16", portable16::kKernels, false};
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> found;
@@ -49,6 +52,27 @@ struct Runner {
   const Launch& launch;
 };
 
+// A recording's ops, which run in one parallel region. While it is captured, it is the stream.
+class Steps final : public Graph {
+ public:
+  explicit Steps(const KernelTable& kernels) : kernels_(kernels) {}
+
+  void add(const Op& op, const Launch& launch) { steps_.emplace_back(op, launch); }
+
+  void launch(void*) const override {
+    const Task run = [](const void* erased, int64_t index) {
+      const Steps& self = *static_cast<const Steps*>(erased);
+      const auto& [op, launch] = self.steps_[index];
+      std::visit(Runner{self.kernels_, launch}, op);
+    };
+    run_steps(steps_.size(), run, this);
+  }
+
+ private:
+  const KernelTable& kernels_;
+  std::vector<std::pair<Op, Launch>> steps_;
+};
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const InstructionSet& isa) : isa_(isa) {}
@@ -68,7 +92,14 @@ class CpuBackend final : public Backend {
   }
 
   void run(const Op& op, const Launch& launch) const override {
+    if (launch.stream) return static_cast<Steps*>(launch.stream)->add(op, launch);
     std::visit(Runner{isa_.kernels, launch}, op);
+  }
+
+  std::unique_ptr<Graph> capture(const std::function<void(void*)>& enqueue) const override {
+    auto steps = std::make_unique<Steps>(isa_.kernels);
+    enqueue(steps.get());
+    return steps;
   }
 
   bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t,
@@ -92,6 +123,7 @@ std::vector<std::string> instruction_sets() {
 }
 
 std::shared_ptr<Backend> make_backend(const std::string& instruction_set) {
+  if (instruction_set == kPortable.name) return std::make_shared<CpuBackend>(kPortable);
   std::string names;
   for (const InstructionSet& isa : detect()) {
     if (instruction_set == isa.name) return std::make_shared<CpuBackend>(isa);

@@ -24,6 +24,9 @@ struct KernelTable {
 namespace baseline {
 extern const KernelTable kKernels;
 }
+namespace portable16 {
+extern const KernelTable kKernels;
+}
 namespace avx2 {
 extern const KernelTable kKernels;
 }

@@ -5,11 +5,24 @@
 
 namespace fastinf::cpu {
 
-// How many threads a loop of `work` multiply-adds or elements gets: one, or as many as torch uses.
+// How many threads a loop of `work` multiply-adds or elements gets: one, or as many as torch uses
+// and there are cores for.
 int threads_for(int64_t work);
 
-void run_tasks(int64_t tasks, int threads, void (*run)(const void* body, int64_t task),
-               const void* body);
+using Task = void (*)(const void* body, int64_t index);
+
+void run_tasks(int64_t tasks, int threads, Task run, const void* body);
+
+void run_together(int64_t work, void (*run)(const void* body), const void* body);
+
+// Runs steps in order on this thread, and keeps the others standing by for their parallel loops.
+void run_steps(int64_t steps, Task run, const void* body);
+
+// Calls `body()` on this thread, with the others standing by for its loops of `work` in all.
+template <typename Body>
+void parallel_region(int64_t work, const Body& body) {
+  run_together(work, [](const void* erased) { (*static_cast<const Body*>(erased))(); }, &body);
+}
 
 // Calls `body(task)`, which must not throw, for each task from 0 to `tasks`. A thread mostly gets
 // consecutive tasks, so one may prefetch for the next.

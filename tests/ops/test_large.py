@@ -8,7 +8,7 @@ from fastinf.ops import KvCache, Norm, reference
 from fastinf.ops._kernels import Kernels, record
 from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact
 from ops.attention_case import check_attention
-from ops.cases import check_linear, check_norm
+from ops.cases import check_experts, check_linear, check_norm, experts_operands
 from ops.chain import Chain
 from ops.rig import Rig
 
@@ -28,6 +28,8 @@ LINEARS = {
     "gpt2-head": (50257, 768, {"norm": "layer"}),
     "bert-up": (3072, 768, {"bias": True, "activation": "gelu"}),
 }
+# (hidden, inner, experts, top_k)
+MIXTURES = {"qwen3": (2048, 768, 128, 8), "qwen2": (2048, 1408, 60, 4), "few": (1024, 3584, 8, 2)}
 LLAMA = {"kv_heads": 8, "group": 4, "rotary": 1, "fused": "by-kind"}
 ATTENTIONS = {
     "llama-1b-decode": ([1], [159], {**LLAMA, "head_dim": 64}),
@@ -44,10 +46,21 @@ ATTENTIONS = {
 
 @pytest.mark.parametrize("tokens", [1, 4, 16, 24, 64, 128, 777])
 @pytest.mark.parametrize("name", LINEARS)
-def test_linear(backend, name, tokens):
+@pytest.mark.parametrize("encoding", [None, "int8", "int4"])
+def test_linear(backend, name, tokens, encoding):
     features, depth, options = LINEARS[name]
     for dtype, recorded in [(torch.bfloat16, True), (torch.float16, True), (torch.bfloat16, False)]:
-        check_linear(Rig(backend, dtype, recorded=recorded), tokens, features, depth, **options)
+        rig = Rig(backend, dtype, recorded=recorded)
+        check_linear(rig, tokens, features, depth, encoding=encoding, **options)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 16, 200, 3000])
+@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("encoding", [None, "int4"])
+def test_experts(backend, name, tokens, encoding):
+    rig = Rig(backend, torch.bfloat16)
+    operands = experts_operands(rig, tokens, *MIXTURES[name], encoding, residual=True)
+    check_experts(rig, operands, in_place=True)
 
 
 @pytest.mark.parametrize("name", ATTENTIONS)

@@ -94,7 +94,9 @@ def test_one_wrong_value_fails(dtype, wrong):
 
 
 def test_a_write_into_a_guard_band_fails():
-    rig = Rig(SimpleNamespace(device=torch.device("cpu")), torch.float32, recorded=False)
+    rig = Rig(
+        SimpleNamespace(name="cpu-any", device=torch.device("cpu")), torch.float32, recorded=False
+    )
     out = rig.output("out", 2, 8)
     with pytest.raises(AssertionError, match="the memory of out differs in 1 places"):
         rig.run(lambda _: out.as_strided((17,), (1,)).zero_(), out)

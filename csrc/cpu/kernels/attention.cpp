@@ -137,6 +137,20 @@ class Attention {
     return args_.cache ? cached(args_.cache->values, s, kv_head) : packed(args_.v, s, kv_head);
   }
 
+  KeySpan<T> span_of(int s, int kv_head, KeyRange range) const {
+    return {keys(s, kv_head), values(s, kv_head), range};
+  }
+
+  // What the first query of a head sees. Heads are counted through all the sequences.
+  KeySpan<T> first_span(int64_t head_index) const {
+    const int s = head_index / args_.kv_heads;
+    if (s == args_.sequence_count || args_.sequences[s].rows <= 0) return {};
+    const Sequence& sequence = args_.sequences[s];
+    const int index = sequence.cached;
+    return span_of(s, head_index % args_.kv_heads,
+                   visible_keys(args_, index, index, index + sequence.rows));
+  }
+
   void append(int s, int first_row, int last_row) const {
     const Sequence& sequence = args_.sequences[s];
     alignas(kCacheLine) float head[kMaxHeadDim];
@@ -170,16 +184,24 @@ class Attention {
     const int64_t count = all.end - all.begin;
     const int splits = splits_for(count);
     if (split >= splits) return;
-    const KeyRange range{static_cast<int>(all.begin + count * split / splits),
-                         static_cast<int>(all.begin + count * (split + 1) / splits)};
+    const auto start_of = [&](int part) {
+      const int64_t steps = ceil_div(count, kSplitStep) * part / splits;
+      return static_cast<int>(all.begin + min(count, steps * kSplitStep));
+    };
+    const KeyRange range{start_of(split), start_of(split + 1)};
 
     const Place place{sequence, kv_head, first};
     QueryBlock block;
     block.queries = end - first;
     read_queries(block, place);
-    (block.queries <= kMaxDecodeQueries
-         ? attend_decode<T>
-         : attend_prefill<T>)(args_, block, keys(s, kv_head), values(s, kv_head), range);
+    const KeySpan<T> span = span_of(s, kv_head, range);
+    if (block.queries > kMaxDecodeQueries) {
+      attend_prefill(args_, block, span);
+    } else {
+      const bool last = split + 1 == splits;
+      attend_decode(args_, block, span,
+                    last ? first_span(head_index + 1) : span_of(s, kv_head, {range.end, all.end}));
+    }
     if (splits == 1 || merge(block, block_index, split, splits)) write_output(block, place);
   }
 

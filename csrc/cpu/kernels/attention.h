@@ -12,6 +12,9 @@ inline constexpr int kBlockQueries = 64;
 // More queries than this fill enough of a panel for the prefill kernel to win.
 inline constexpr int kMaxDecodeQueries = kLanes;
 
+// Keys are split at multiples of this, which the decode kernel takes at a time.
+inline constexpr int kSplitStep = 64;
+
 // Holds any head. An odd number of cache lines spreads rows over all sets of the cache.
 inline constexpr int kHeadStride = kMaxHeadDim + 16;
 
@@ -25,6 +28,9 @@ struct Slots {
     const int64_t page = pages ? pages[token >> page_shift] : 0;
     return first + page * page_stride + (token & ((1 << page_shift) - 1)) * slot_stride;
   }
+  int left_in_page(int token) const {
+    return (1 << page_shift) - (token & ((1 << page_shift) - 1));
+  }
 
   T* first;
   int64_t page_stride, slot_stride;
@@ -34,6 +40,12 @@ struct Slots {
 
 struct KeyRange {
   int begin, end;
+};
+
+template <typename T>
+struct KeySpan {
+  Slots<T> keys, values;
+  KeyRange range;
 };
 
 // The keys that any query from index `first` to `last` sees, among the first `length`.
@@ -54,12 +66,12 @@ struct alignas(kCacheLine) QueryBlock {
   int queries;
 };
 
+// `next` is what the thread will probably read afterwards, and may be empty.
 template <typename T>
-void attend_decode(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
-                   KeyRange range);
+void attend_decode(const AttentionArgs& args, QueryBlock& block, const KeySpan<T>& span,
+                   const KeySpan<T>& next);
 template <typename T>
-void attend_prefill(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
-                    KeyRange range);
+void attend_prefill(const AttentionArgs& args, QueryBlock& block, const KeySpan<T>& span);
 
 // From dot products to scores. A distance is the query's index less the key's.
 class Scoring {

@@ -3,44 +3,79 @@
 // A head lies across the lanes, and keys and values are read where they are. They go by in tiles
 // that stay in cache while the queries take turns, up to four at a time, with an online softmax.
 #include "cpu/kernels/attention.h"
+#include "cpu/kernels/dot.h"
 
 namespace fastinf::cpu::FASTINF_ISA {
 namespace {
 
-constexpr int kTileKeys = 32, kTileQueries = 4;
+constexpr int kTileKeys = kSplitStep, kTileQueries = 4, kStreams = 4;
+
+// Memory comes faster in several streams than in one. So the next tile's rows are prefetched, and
+// listed, a row from each of its quarters in turn.
+constexpr int dealt(unsigned j) {
+  return j % (kTileKeys / kStreams) * kStreams + j / (kTileKeys / kStreams);
+}
 
 template <typename T>
 struct Tile {
   int first_key, count;
-  const T* keys[kTileKeys];
-  const T* values[kTileKeys];
-  const T* later_keys[kTileKeys];  // to prefetch
+  const T *keys[kTileKeys], *values[kTileKeys];
+  const T *next_keys[kTileKeys], *next_values[kTileKeys];
 };
+
+// Lists the next tile. A short one repeats its last key, which is then masked.
+template <typename T>
+void locate_next(Tile<T>& tile, const KeySpan<T>& span, int first) {
+  const int64_t key_stride = span.keys.slot_stride, value_stride = span.values.slot_stride;
+  const int count = min(kTileKeys, span.range.end - first);
+  const T *key = nullptr, *value = nullptr;
+  for (int j = 0, left = 0; j < kTileKeys; ++j, --left) {
+    if (j < count && left > 0) {
+      key += key_stride, value += value_stride;
+    } else if (j < count) {
+      key = span.keys[first + j], value = span.values[first + j];
+      left = span.keys.left_in_page(first + j);
+    }
+    tile.next_keys[dealt(j)] = key, tile.next_values[dealt(j)] = value;
+  }
+}
 
 // weights[q][j] = queries[q] . keys[j]
 template <typename T, int kQueries>
-void multiply_keys(float (*weights)[kTileKeys], const float (*queries)[kHeadStride],
-                   const Tile<T>& tile, int head_dim) {
+FASTINF_FLATTEN [[gnu::noinline]] void multiply_keys(float (*weights)[kTileKeys],
+                                                     const float (*queries)[kHeadStride],
+                                                     const Tile<T>& tile, int head_dim) {
+  constexpr int kKeys = kQueries * 4 <= kRegisters * 3 / 4 ? 4 : 2, kLine = kCacheLine / sizeof(T);
+  const int64_t lines = head_dim / kLine * kLine;
   for (int first = 0; first < tile.count; first += kLanes) {
     Vec partial[kQueries][kLanes];
-    for (int j = 0; j < kLanes; j += 2) {
+    for (int j = 0; j < kLanes; j += kKeys) {
       const T* const* keys = tile.keys + first + j;
-      for (int n = 0; n < 2; ++n) {
-        prefetch_row(tile.values[first + j + n], head_dim);
-        prefetch_row(tile.later_keys[first + j + n], head_dim);
-      }
-      Vec sums[kQueries][2] = {};
-      for_lanes(head_dim, [&](int64_t i, int lanes) {
-        const Vec even = load(keys[0] + i, lanes), odd = load(keys[1] + i, lanes);
+      Vec sums[kQueries][kKeys] = {};
+      const auto add = [&](int64_t i, const auto& key) {
+        dot_step(sums, [&](int q) { return load(queries[q] + i); }, key);
+      };
+      for (int64_t i = 0; i < lines; i += kLine) {
         FASTINF_UNROLL
-        for (int q = 0; q < kQueries; ++q) {
-          const Vec query = load(queries[q] + i);
-          sums[q][0] = fma(query, even, sums[q][0]);
-          sums[q][1] = fma(query, odd, sums[q][1]);
-        }
-      });
+        for (int n = 0; n < kKeys; ++n) prefetch(tile.next_keys[first + j + n], i * sizeof(T));
+        FASTINF_UNROLL
+        for (int v = 0; v < kLine; v += kLanes)
+          add(i + v, [&](int n) { return load(keys[n] + i + v); });
+      }
       FASTINF_UNROLL
-      for (int q = 0; q < kQueries; ++q) partial[q][j] = sums[q][0], partial[q][j + 1] = sums[q][1];
+      for (int q = 0; q < kQueries; ++q) {
+        FASTINF_UNROLL
+        for (int n = 0; n < kKeys; ++n) partial[q][j + n] = sums[q][n];
+      }
+    }
+    // What is left of a head after its whole cache lines.
+    for (int i = lines; i < head_dim; i += kLanes) {
+      for (int j = 0; j < kLanes; ++j) {
+        prefetch(tile.next_keys[first + j], i * sizeof(T));
+        const Vec key = load(tile.keys[first + j] + i, head_dim - i);
+        for (int q = 0; q < kQueries; ++q)
+          partial[q][j] = fma(load(queries[q] + i), key, partial[q][j]);
+      }
     }
     for (int q = 0; q < kQueries; ++q) store(weights[q] + first, reduce_rows(partial[q]));
   }
@@ -70,19 +105,30 @@ float weigh(float* weights, const Scoring scoring, QueryBlock& block, int q, int
   return decay;
 }
 
+// How far the prefetch of the next values has come. It takes whole rows, as the product does not.
+template <typename T>
+struct Cursor {
+  const T* const* row;
+  int offset, row_bytes;
+};
+
 // outputs[q] = outputs[q] * decay[q] + weights[q] @ values, for `kVectors` vectors from `first`.
 template <typename T, int kQueries, int kVectors>
-FASTINF_INLINE void multiply_values(float (*outputs)[kHeadStride], const float* decay,
-                                    const float (*weights)[kTileKeys], const Tile<T>& tile,
-                                    int first, int lanes) {
+FASTINF_FLATTEN [[gnu::noinline]] Cursor<T> multiply_values(float (*outputs)[kHeadStride],
+                                                            const float* decay,
+                                                            const float (*weights)[kTileKeys],
+                                                            const Tile<T>& tile, int first,
+                                                            int lanes, Cursor<T> ahead) {
+  constexpr int kBytes = kVectors * kLanes * sizeof(T);
   Vec sums[kQueries][kVectors] = {};
   for (int j = 0; j < tile.count; ++j) {
     FASTINF_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Vec value = load(tile.values[j] + first + v * kLanes, lanes);
-      FASTINF_UNROLL
-      for (int q = 0; q < kQueries; ++q) sums[q][v] = fma(splat(weights[q][j]), value, sums[q][v]);
-    }
+    for (int i = 0; i < kBytes; i += kCacheLine) prefetch(*ahead.row, ahead.offset + i);
+    if ((ahead.offset += kBytes) >= ahead.row_bytes) ahead.offset = 0, ++ahead.row;
+    const T* value = tile.values[j] + first;
+    dot_step(
+        sums, [&](int q) { return splat(weights[q][j]); },
+        [&](int v) { return load(value + v * kLanes, kVectors > 1 ? kLanes : lanes); });
   }
   FASTINF_UNROLL
   for (int q = 0; q < kQueries; ++q) {
@@ -92,6 +138,7 @@ FASTINF_INLINE void multiply_values(float (*outputs)[kHeadStride], const float* 
       store(output, fma(load(output), splat(decay[q]), sums[q][v]));
     }
   }
+  return ahead;
 }
 
 template <typename T, int kQueries>
@@ -103,21 +150,24 @@ void attend_tile(float (*outputs)[kHeadStride], const Scoring& scoring, QueryBlo
   for (int q = 0; q < kQueries; ++q) {
     decay[q] = weigh(weights[q], scoring, block, first + q, tile.first_key, tile.count);
   }
-  constexpr int kVectors = kQueries <= 2 ? 4 : 2;
+  constexpr int kVectors = kQueries * 4 <= kRegisters * 3 / 4 ? 4 : 2;
+  Cursor<T> ahead{tile.next_values, 0, head_dim * int{sizeof(T)}};
   int i = 0;
   for (; i + kVectors * kLanes <= head_dim; i += kVectors * kLanes) {
-    multiply_values<T, kQueries, kVectors>(outputs + first, decay, weights, tile, i, kLanes);
+    ahead = multiply_values<T, kQueries, kVectors>(outputs + first, decay, weights, tile, i, kLanes,
+                                                   ahead);
   }
   for (; i < head_dim; i += kLanes) {
-    multiply_values<T, kQueries, 1>(outputs + first, decay, weights, tile, i, head_dim - i);
+    ahead = multiply_values<T, kQueries, 1>(outputs + first, decay, weights, tile, i, head_dim - i,
+                                            ahead);
   }
 }
 
 }  // namespace
 
 template <typename T>
-void attend_decode(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
-                   KeyRange range) {
+void attend_decode(const AttentionArgs& args, QueryBlock& block, const KeySpan<T>& span,
+                   const KeySpan<T>& next) {
   const Scoring scoring(args);
   const int bytes = round_up(args.head_dim, kLanes) * sizeof(float);
   alignas(kCacheLine) float outputs[kMaxDecodeQueries][kHeadStride];
@@ -127,23 +177,31 @@ void attend_decode(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, 
     block.total[q] = 0;
   }
 
-  // A short tile repeats its last key, which is then masked.
   Tile<T> tile;
-  for (int j = 0; j < kTileKeys; ++j)
-    tile.later_keys[j] = keys[min(range.begin + j, range.end - 1)];
-  for (int first = range.begin; first < range.end; first += kTileKeys) {
+  const auto prefetch_next = [&](int from) {
+    for (int j = from; j < kTileKeys; ++j) prefetch_row(tile.next_keys[j], args.head_dim);
+    for (int j = from; j < kTileKeys; ++j) prefetch_row(tile.next_values[j], args.head_dim);
+  };
+  locate_next(tile, span, span.range.begin);
+  // The task before may have been another thread's, which matters if this tile is most of the work.
+  if (span.range.end - span.range.begin < 2 * kTileKeys) prefetch_next(0);
+  for (int first = span.range.begin; first < span.range.end; first += kTileKeys) {
     tile.first_key = first;
-    tile.count = min(kTileKeys, range.end - first);
+    tile.count = min(kTileKeys, span.range.end - first);
     for (int j = 0; j < kTileKeys; ++j) {
-      tile.keys[j] = tile.later_keys[j];
-      tile.values[j] = values[min(first + j, range.end - 1)];
-      tile.later_keys[j] = keys[min(first + kTileKeys + j, range.end - 1)];
+      tile.keys[j] = tile.next_keys[dealt(j)], tile.values[j] = tile.next_values[dealt(j)];
+    }
+    if (first + kTileKeys < span.range.end) {
+      locate_next(tile, span, first + kTileKeys);
+    } else if (next.range.begin < next.range.end) {
+      locate_next(tile, next, next.range.begin);
     }
     for (int q = 0; q < block.queries; q += kTileQueries) {
       with_count<kTileQueries>(block.queries - q, [&]<int kQueries>() {
         attend_tile<T, kQueries>(outputs, scoring, block, q, tile, args.head_dim);
       });
     }
+    if (next.range.end - next.range.begin >= 2 * kTileKeys) prefetch_next(tile.count);
   }
   for (int q = 0; q < block.queries; ++q) __builtin_memcpy(block.heads[q], outputs[q], bytes);
 }

@@ -50,7 +50,7 @@ void multiply_keys(Panel& panel, const Tile& keys, int count, int head_dim) {
 }
 
 // Turns dot products into weights, and sets the factor for the earlier sums.
-[[gnu::flatten]] void weigh(Panel& panel, const Scoring scoring, int first_key, int count) {
+FASTINF_FLATTEN void weigh(Panel& panel, const Scoring scoring, int first_key, int count) {
   PanelRow maximum = {panel.maximum[0], panel.maximum[1]}, total = {};
   const auto for_weights = [&](const auto& body) {
     for (int j = 0; j < count; ++j)
@@ -139,8 +139,8 @@ void widen_tile(Tile& tile, const Slots<T> slots, int first, int count, int head
 }  // namespace
 
 template <typename T>
-void attend_prefill(const AttentionArgs& args, QueryBlock& block, Slots<T> keys, Slots<T> values,
-                    KeyRange range) {
+void attend_prefill(const AttentionArgs& args, QueryBlock& block, const KeySpan<T>& span) {
+  const KeyRange range = span.range;
   const Scoring scoring(args);
   const int panel_count = ceil_div(block.queries, kPanelTokens);
   Panel panels[kPanels];
@@ -158,12 +158,12 @@ void attend_prefill(const AttentionArgs& args, QueryBlock& block, Slots<T> keys,
         body(panels[p], min(count, visible.end - first));
       }
     };
-    widen_tile(tile, keys, first, count, args.head_dim);
+    widen_tile(tile, span.keys, first, count, args.head_dim);
     for_panels([&](Panel& panel, int seen) {
       multiply_keys(panel, tile, seen, args.head_dim);
       weigh(panel, scoring, first, seen);
     });
-    widen_tile(tile, values, first, count, args.head_dim);
+    widen_tile(tile, span.values, first, count, args.head_dim);
     for_panels([&](Panel& panel, int seen) { multiply_values(panel, tile, seen, args.head_dim); });
   }
 

@@ -6,8 +6,9 @@
 namespace fastinf::cpu::FASTINF_ISA {
 namespace {
 
-FASTINF_INLINE Vec activate(Activation activation, Vec x) {
-  switch (activation) {
+template <Activation kActivation>
+FASTINF_INLINE Vec activate(Vec x) {
+  switch (kActivation) {
     case Activation::kNone:
       break;
     case Activation::kRelu:
@@ -24,26 +25,44 @@ FASTINF_INLINE Vec activate(Activation activation, Vec x) {
   return x;
 }
 
-template <typename T>
-void finish_rows(Matrix output, int64_t features, const Epilogue epilogue,
-                 const Products products) {
-  const int64_t first = products.first_feature;
+template <typename T, Activation kActivation>
+FASTINF_FLATTEN [[gnu::noinline]] void finish_rows(Matrix output, int64_t features,
+                                                   const Epilogue& epilogue,
+                                                   const Products& products) {
+  const int64_t first = products.first_feature, whole = products.features / kLanes * kLanes;
   const T* bias = static_cast<const T*>(epilogue.bias);
-  for (int64_t row = 0; row < products.tokens; ++row) {
-    T* out = row_of<T>(output, products.first_token + row);
-    const T* residual = row_of<T>(epilogue.residual, products.first_token + row);
-    for_lanes(products.features, [&](int64_t i, int lanes) {
-      Vec y = load(products.values + row * products.stride + i);
-      if (bias) y += load(bias + first + i, lanes);
-      y = activate(epilogue.activation, y);
-      if (epilogue.gated) {
-        const Vec factor = load(products.multiplied + row * products.stride + i);
-        y *= bias ? factor + load(bias + features + first + i, lanes) : factor;
+  const bool gated = epilogue.gated;
+  const auto for_rows = [&](int64_t begin, int64_t end, int lanes) {
+    for (int64_t row = 0; row < products.tokens; ++row) {
+      T* out = row_of<T>(output, products.first_token + row);
+      const T* residual = row_of<T>(epilogue.residual, products.first_token + row);
+      const float* values = products.values + row * products.stride;
+      const float* multiplied = products.multiplied + row * products.stride;
+      for (int64_t i = begin; i < end; i += kLanes) {
+        Vec y = load(values + i);
+        if (bias) y += load(bias + first + i, lanes);
+        y = activate<kActivation>(y);
+        if (gated) {
+          const Vec factor = load(multiplied + i);
+          y *= bias ? factor + load(bias + features + first + i, lanes) : factor;
+        }
+        if (residual) y += load(residual + first + i, lanes);
+        store(out + first + i, y, lanes);
       }
-      if (residual) y += load(residual + first + i, lanes);
-      store(out + first + i, y, lanes);
-    });
-  }
+    }
+  };
+  // The ragged ends make calls, which would cost the other vectors their constants' registers.
+  for_rows(0, whole, kLanes);
+  if (whole < products.features) for_rows(whole, whole + 1, products.features - whole);
+}
+
+template <typename T>
+void finish_rows(Matrix output, int64_t features, const Epilogue& epilogue,
+                 const Products& products) {
+  constexpr int kActivations = static_cast<int>(Activation::kSilu) + 1;
+  with_count<kActivations>(static_cast<int>(epilogue.activation) + 1, [&]<int kNumber>() {
+    finish_rows<T, static_cast<Activation>(kNumber - 1)>(output, features, epilogue, products);
+  });
 }
 
 }  // namespace

@@ -130,7 +130,9 @@ ScratchSize experts_scratch(const ExpertsArgs& args) {
 }
 
 void experts(const ExpertsArgs& args, const Launch& launch) {
-  with_dtype(args.dtype, [&]<typename T>() { run<T>(args, static_cast<char*>(launch.scratch)); });
+  parallel_region(args.tokens * args.top_k * args.hidden * args.inner, [&] {
+    with_dtype(args.dtype, [&]<typename T>() { run<T>(args, static_cast<char*>(launch.scratch)); });
+  });
 }
 
 }  // namespace fastinf::cpu::FASTINF_ISA

@@ -145,6 +145,20 @@ class Gemm {
     tile.stride = kStripStride;
   }
 
+  // Short pieces of many rows are a pattern that the hardware does not prefetch.
+  static void prefetch_output(const LinearArgs& args, const Task& task, int first, int end) {
+    const int64_t element = element_bytes(args.dtype);
+    for (int token = first; token < min<int>(end, args.tokens); ++token) {
+      const auto prefetch_piece = [&](Matrix matrix) {
+        const int64_t start = token * matrix.stride + task.first_feature;
+        prefetch_row(displaced(matrix.data, start * element), task.features * element);
+      };
+      prefetch_piece(args.out);
+      const Matrix residual = args.epilogue.residual;
+      if (residual.data && residual.data != args.out.data) prefetch_piece(residual);
+    }
+  }
+
   static void multiply_task(Totals& totals, const LinearArgs& args, const PanelRow* scratch,
                             const Task& task) {
     const Slab slab(args);
@@ -161,6 +175,9 @@ class Gemm {
 
     alignas(kCacheLine) float buffer[kPanelRows * kStripStride];
     PanelTile tile;
+    // Each strip of the last slice prefetches the output of a few tokens of each panel.
+    const int share = ceil_div(kPanelTokens, sides * ceil_div(task.features, kPanelRows));
+    int prefetched = 0;
     for (int64_t s = 0; s < slab.slices; ++s) {
       tile.first_slice = s == 0;
       tile.columns = slab.columns_of(s);
@@ -179,12 +196,18 @@ class Gemm {
             tile.panel = scratch + slab.start_of(s, panel);
             tile.ahead = {displaced(next.data, first * layout.row_bytes), layout.row_bytes,
                           min(prefetched_rows, kPanelRows - first)};
+            if (s + 1 == slab.slices) {
+              const int token = panel * kPanelTokens;
+              prefetch_output(args, task, token + prefetched,
+                              token + min(prefetched + share, kPanelTokens));
+            }
             if (args.tokens - panel * kPanelTokens <= kLanes) {
               Arithmetic::template multiply<1>(tile);
             } else {
               Arithmetic::template multiply<2>(tile);
             }
           }
+          if (s + 1 == slab.slices) prefetched += share;
         }
       }
     }
@@ -194,18 +217,7 @@ class Gemm {
     alignas(kCacheLine) float products[kLanes][kMaxTaskRows];
     const int first = task.first_panel * kPanelTokens;
     const int end = min<int>(args.tokens, first + task.panels * kPanelTokens);
-    const int64_t element = element_bytes(args.dtype);
-    const auto prefetch_piece = [&](Matrix matrix, int token) {
-      const int64_t start = token * matrix.stride + task.first_feature;
-      if (matrix.data)
-        prefetch_row(displaced(matrix.data, start * element), task.features * element);
-    };
     for (int token = first; token < end; token += kLanes) {
-      // Short pieces of many rows are a pattern that the hardware does not prefetch.
-      for (int t = token + kLanes; t < min(token + 2 * kLanes, end); ++t) {
-        prefetch_piece(args.epilogue.residual, t);
-        prefetch_piece(args.out, t);
-      }
       const int panel = (token - first) / kPanelTokens, half = token / kLanes % 2;
       for (int side = 0; side < sides_of(args); ++side) {
         const int row = side * kMaxTaskRows / 2;

@@ -7,6 +7,7 @@
 // An arithmetic gives `dot<streams, tokens>`, which takes at most `kDotColumns` and `kDotSums`.
 #pragma once
 
+#include "cpu/kernels/dot.h"
 #include "cpu/kernels/linear.h"
 
 namespace fastinf::cpu::FASTINF_ISA {
@@ -26,28 +27,6 @@ struct Dots {
   WeightRow rows[kMaxStreams];
   int64_t ahead, step;
 };
-
-// totals[t][s] = add(totals[t][s], token(t), weight(s)). The smaller side stays in registers; the
-// other passes by.
-template <typename Total, int kTokens, int kStreams, typename Token, typename Weight, typename Add>
-FASTINF_INLINE void dot_step(Total (&totals)[kTokens][kStreams], const Token& token,
-                             const Weight& weight, const Add& add) {
-  constexpr bool kHoldsWeights = kStreams <= kTokens;
-  constexpr int kHeld = min(kStreams, kTokens), kPassing = max(kStreams, kTokens);
-  decltype(token(0)) held[kHeld];
-  FASTINF_UNROLL
-  for (int h = 0; h < kHeld; ++h) held[h] = in_register(kHoldsWeights ? weight(h) : token(h));
-  FASTINF_UNROLL
-  for (int p = 0; p < kPassing; ++p) {
-    auto passing = kHoldsWeights ? token(p) : weight(p);
-    if constexpr (kHeld > 1) passing = in_register(passing);
-    FASTINF_UNROLL
-    for (int h = 0; h < kHeld; ++h) {
-      Total& total = kHoldsWeights ? totals[p][h] : totals[h][p];
-      total = add(total, held[h], passing);
-    }
-  }
-}
 
 // Adds the lanes of each `total(t, s)` to its place in `sums`.
 template <int kTokens, int kStreams, typename Total>
@@ -119,55 +98,72 @@ class Gemv {
     return {1, rows, ceil_div(args.features, bands * rows)};
   }
 
-  // With more tokens than a tile holds, the passes over a row share out the prefetch of the next.
+  // Goes down `count` rows of each stream. With more tokens than a tile holds, the passes over a
+  // row share out the prefetch of the next.
   template <int kStreams>
-  static void multiply_rows(float* sums, const LinearArgs& args, const WeightLayout& layout,
-                            const float* x, const int64_t* rows) {
+  static void multiply_streams(float* sums, const LinearArgs& args, const float* x,
+                               const int64_t* first_rows, int count) {
     constexpr int kTileTokens = Arithmetic::kDotSums / kStreams;
+    const WeightLayout layout(args.weight, args.dtype, args.depth);
     const int tokens = args.tokens, passes = ceil_div(tokens, kTileTokens);
-    Dots dots;
-    dots.token_stride = token_stride(args.depth);
-    dots.step = passes > 1 ? ceil_div(kCacheLine, passes) : kCacheLine;
-    int64_t ahead = kPrefetchBytes + (passes > 1 ? layout.row_bytes : 0);
-    for (int first = 0, left = passes; left > 0; --left) {
-      const int count = left > 1 ? (tokens - first) / left : tokens - first;
-      dots.sums = sums + first * kSumsStride;
-      dots.tokens = x + first * dots.token_stride;
-      for (int64_t column = 0; column < args.depth; column += kSlice) {
-        for (int s = 0; s < kStreams; ++s) dots.rows[s] = layout.at(rows[s], column);
-        dots.columns = min(kSlice, args.depth - column);
-        dots.ahead = ahead - column * layout.column_bits / 8;
-        with_count<kTileTokens>(
-            count, [&]<int kTokens>() { Arithmetic::template dot<kStreams, kTokens>(dots); });
-        dots.tokens += Arithmetic::words(kSlice);
-        ahead += dots.columns * layout.column_bits / (8 * kCacheLine) * dots.step;
+    Dots dots{sums, x, token_stride(args.depth), args.depth, {}, kPrefetchBytes, kCacheLine};
+    if (passes == 1 && args.depth <= kSlice) {
+      for (int s = 0; s < kStreams; ++s) dots.rows[s] = layout.at(first_rows[s]);
+      return with_count<kTileTokens>(tokens, [&]<int kTokens>() {
+        for (int row = 0; row < count; ++row, ++dots.sums) {
+          Arithmetic::template dot<kStreams, kTokens>(dots);
+          FASTINF_UNROLL
+          for (int s = 0; s < kStreams; ++s) dots.rows[s] = layout.below(dots.rows[s]);
+        }
+      });
+    }
+    dots.step = ceil_div(kCacheLine, passes);
+    for (int row = 0; row < count; ++row) {
+      int64_t ahead = kPrefetchBytes + (passes > 1 ? layout.row_bytes : 0);
+      for (int first = 0, left = passes; left > 0; --left) {
+        const int taken = (tokens - first) / left;
+        dots.sums = sums + first * kSumsStride + row;
+        dots.tokens = x + first * dots.token_stride;
+        for (int64_t column = 0; column < args.depth; column += kSlice) {
+          for (int s = 0; s < kStreams; ++s) dots.rows[s] = layout.at(first_rows[s] + row, column);
+          dots.columns = min(kSlice, args.depth - column);
+          dots.ahead = ahead - column * layout.column_bits / 8;
+          with_count<kTileTokens>(
+              taken, [&]<int kTokens>() { Arithmetic::template dot<kStreams, kTokens>(dots); });
+          dots.tokens += Arithmetic::words(kSlice);
+          ahead += dots.columns * layout.column_bits / (8 * kCacheLine) * dots.step;
+        }
+        first += taken;
       }
-      first += count;
     }
   }
 
+  // A band that would run past the last feature starts earlier, and drops those sums.
   template <int kStreams>
   static void run(const LinearArgs& args, const float* x, const Cut& cut, int64_t task) {
-    const WeightLayout layout(args.weight, args.dtype, args.depth);
     const int bands = bands_of(args);
     const auto first_of = [&](int band) { return (band * cut.runs + task) * cut.features; };
+    const auto start_of = [&](int band) {
+      return min(first_of(band), args.features - cut.features);
+    };
     alignas(kCacheLine) float sums[kMaxGemvTokens * kSumsStride];
-    __builtin_memset(sums, 0, args.tokens * kSumsStride * sizeof(float));
+    for (int i = 0; i < args.tokens * kSumsStride; i += kSumsStride) {
+      FASTINF_UNROLL
+      for (int j = 0; j < kSumsStride; j += kLanes) store(sums + i + j, in_register(Vec{}));
+    }
     for (int first = 0; first < sides_of(args) * bands; first += kStreams) {
-      for (int row = 0; row < cut.features; ++row) {
-        int64_t rows[kStreams];
-        for (int s = 0; s < kStreams; ++s) {
-          const int side = first + s >= bands, band = first + s - side * bands;
-          rows[s] = side * args.features + min(first_of(band) + row, args.features - 1);
-        }
-        multiply_rows<kStreams>(sums + first * kBandRows + row, args, layout, x, rows);
+      int64_t rows[kStreams];
+      for (int s = 0; s < kStreams; ++s) {
+        const int side = first + s >= bands;
+        rows[s] = side * args.features + start_of(first + s - side * bands);
       }
+      multiply_streams<kStreams>(sums + first * kBandRows, args, x, rows, cut.features);
     }
     for (int band = 0; band < bands && first_of(band) < args.features; ++band) {
-      const int64_t count = min<int64_t>(cut.features, args.features - first_of(band));
-      const float* values = sums + band * kBandRows;
-      finish(args, {0, args.tokens, first_of(band), count, values, values + bands * kBandRows,
-                    kSumsStride});
+      const int dropped = first_of(band) - start_of(band);
+      const float* values = sums + band * kBandRows + dropped;
+      finish(args, {0, args.tokens, first_of(band), cut.features - dropped, values,
+                    values + bands * kBandRows, kSumsStride});
     }
   }
 

@@ -39,9 +39,9 @@ FASTINF_INLINE void deal(Vec (&values)[8]) {
 // One step of a weight row.
 struct Step {
   FASTINF_INLINE Step(const char* codes, const char* scales) {
-    const Bits both = in_register(load_as<Bits>(codes)), groups = load_spread(scales);
+    const Bits both = in_register(load_as<Bits>(codes));
     low = as<Ints>(both & 0x0f0f0f0f), high = as<Ints>(both >> 4 & 0x0f0f0f0f);
-    scale = as<Vec>(groups << 16), offset = as<Vec>(groups & 0xffff0000);
+    scale = load_spread<0>(scales), offset = load_spread<1>(scales);
   }
 
   Ints low, high;
@@ -109,7 +109,7 @@ struct Int4 {
   }
 
   template <int kStreams, int kTokens>
-  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+  FASTINF_FLATTEN [[gnu::noinline]] static void dot(const Dots& dots) {
     constexpr int kLineSteps = kCacheLine / sizeof(Vec);
     const int groups = ceil_div(dots.columns, kGroupColumns);
     const int64_t steps = groups / kStepGroups;
@@ -119,6 +119,8 @@ struct Int4 {
       FASTINF_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         const float* x = dots.tokens + t * dots.token_stride + k * kStepWords;
+        // Several tokens are read again for each stream, which is cheaper than spilling them.
+        if constexpr (kTokens > 1) asm volatile("" : "+r"(x));
         const Vec factors = load(x + kFactors);
         const Vec scale = shuffle<Pick::even_twice>(factors, factors, LaneSequence{});
         const Vec sum = shuffle<Pick::odd_twice>(factors, factors, LaneSequence{});
@@ -162,7 +164,8 @@ struct Int4 {
       words += kStepWords;
     };
     const int groups = ceil_div(columns, kGroupColumns), steps = groups / kStepGroups;
-    for (int k = 0; k < steps; ++k) write(Step(row.data + k * sizeof(Vec), row.scales + k * kLanes));
+    for (int k = 0; k < steps; ++k)
+      write(Step(row.data + k * sizeof(Vec), row.scales + k * kLanes));
     if (groups % kStepGroups == 0) return;
     LastStep last;
     last.read(row, steps * kStepGroups, groups);
@@ -171,11 +174,12 @@ struct Int4 {
 
   // The registers hold one group's integer sums, so the fp32 totals stay in memory.
   template <int kHalves>
-  [[gnu::flatten, gnu::noinline]] static void multiply(const PanelTile& tile) {
+  FASTINF_FLATTEN [[gnu::noinline]] static void multiply(const PanelTile& tile) {
     PanelRow* totals = tile.totals;
     if (tile.first_slice) add_to_totals<kHalves>(tile, [](int, int) { return Vec{}; });
     const unsigned groups = ceil_div(tile.columns, kGroupColumns);
     for (unsigned g = 0; g < groups; ++g) {
+      asm("" : "+r"(totals) : "r"(g));  // or GCC keeps a second copy of them on the stack
       if (g % 2 == 0) tile.ahead.prefetch_at(g * kGroupColumns / 2);
       const int first = g / kStepGroups * kStepWords + g % kStepGroups * kGroupLanes;
       const float* strip = tile.strip + first;

@@ -40,7 +40,7 @@ struct Int8 {
   }
 
   template <int kStreams, int kTokens>
-  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+  FASTINF_FLATTEN [[gnu::noinline]] static void dot(const Dots& dots) {
     constexpr int kLine = kCacheLine / 2;
     const int64_t pairs = pairs_of(dots.columns);
     const auto token = [&](int t) { return dots.tokens + t * dots.token_stride; };
@@ -78,21 +78,21 @@ struct Int8 {
   }
 
   template <int kHalves>
-  [[gnu::flatten, gnu::noinline]] static void multiply(const PanelTile& tile) {
+  FASTINF_FLATTEN [[gnu::noinline]] static void multiply(const PanelTile& tile) {
     const int pairs = pairs_of(tile.columns);
     const float* strip = tile.strip;
     const PanelRow* panel = tile.panel;
     Ints sums[kPanelRows][kHalves] = {};
-    for (int k = 0; k < pairs; k += kStep / 2) {
+    for (int k = 0; k < pairs; k += kStep / 2, strip += kStep / 2, panel += kStep / 2) {
       tile.ahead.prefetch_at(2 * k);
 #pragma GCC unroll 4
-      for (int i = 0; i < kStep / 2; ++i, ++strip, ++panel) {
-        const Pairs halves[] = {as<Pairs>((*panel)[0]), as<Pairs>((*panel)[1])};
+      for (int i = 0; i < kStep / 2; ++i) {
+        const Pairs halves[] = {load_as<Pairs>(&panel[i][0]), load_as<Pairs>(&panel[i][1])};
         FASTINF_UNROLL
         for (int r = 0; r < kPanelRows; ++r) {
           FASTINF_UNROLL
           for (int h = 0; h < kHalves; ++h) {
-            sums[r][h] = add_dot(sums[r][h], strip + r * kStripStride, halves[h]);
+            sums[r][h] = add_dot(sums[r][h], strip + r * kStripStride + i, halves[h]);
           }
         }
       }

@@ -108,18 +108,23 @@ FASTINF_INLINE Ints add_halves(Pairs x) {
 #endif
 }
 
-// Reads a word for every four lanes, and gives it to each of them.
-FASTINF_INLINE Bits load_spread(const void* from) {
+// Reads a pair of bfloat16 for every four lanes, and gives each of them the one at `kIndex`.
+template <int kIndex>
+FASTINF_INLINE Vec load_spread(const char* from) {
+  // The bytes that a lane takes: two zeros, then its number.
+  [[maybe_unused]] constexpr Ints kBytes =
+      0x01008080 + (kLaneIndex / 4 * 4 + 2 * kIndex) * 0x01010000;
 #if FASTINF_AVX512
-  const __m512i words = _mm512_zextsi128_si512(load_as<__m128i>(from));
-  return as<Bits>(_mm512_maskz_permutexvar_epi32(0xffff, as<__m512i>(kLaneIndex / 4), words));
+  const __m512i words = _mm512_maskz_broadcast_i32x4(0xffff, load_as<__m128i>(from));
+  return as<Vec>(_mm512_shuffle_epi8(words, as<__m512i>(kBytes)));
 #elif FASTINF_AVX2
-  const __m256 words = as<__m256>(_mm256_set1_epi64x(load_as<int64_t>(from)));
-  return as<Bits>(_mm256_permutevar_ps(words, as<__m256i>(kLaneIndex / 4)));
+  const __m256i words = _mm256_set1_epi64x(load_as<int64_t>(from));
+  return as<Vec>(_mm256_shuffle_epi8(words, as<__m256i>(kBytes)));
 #else
-  return [&]<int... I>(std::integer_sequence<int, I...>) {
-    return Bits{load_as<uint32_t>(static_cast<const char*>(from) + I / 4 * 4)...};
+  const Bits words = [&]<int... I>(std::integer_sequence<int, I...>) {
+    return Bits{load_as<uint32_t>(from + I / 4 * 4)...};
   }(LaneSequence{});
+  return as<Vec>(kIndex == 0 ? words << 16 : words & 0xffff0000);
 #endif
 }
 

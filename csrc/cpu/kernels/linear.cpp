@@ -115,7 +115,9 @@ ScratchSize linear_scratch(const LinearArgs& args) {
 
 void linear(const LinearArgs& args, const Launch& launch) {
   const Segment all{0, args.tokens, 0};
-  multiply_segments(args, &all, 1, launch.scratch, linear_scratch(args).bytes);
+  parallel_region(args.tokens * sides_of(args) * args.features * args.depth, [&] {
+    multiply_segments(args, &all, 1, launch.scratch, linear_scratch(args).bytes);
+  });
 }
 
 }  // namespace fastinf::cpu::FASTINF_ISA

@@ -13,15 +13,22 @@ template <int kHalves, bool kInPlace>
   const int64_t stride = kInPlace ? tile.stride : kStripStride;
   const float* strip = tile.strip;
   const PanelRow* panel = tile.panel;
-  Vec sums[kPanelRows][kHalves] = {};
+  // Half a panel has too few sums to hide the latency of an `fma`, so its steps alternate.
+  constexpr int kChains = kPanelRows * kHalves < 8 ? 2 : 1;
+  Vec sums[kChains][kPanelRows][kHalves] = {};
   int k = 0;
   for (; k + kRun <= tile.columns; k += kRun) {
     tile.ahead.prefetch_at(k * element_bytes);
-#pragma GCC unroll 4
-    for (int i = 0; i < kRun; ++i) multiply_step(sums, strip + k + i, stride, panel[k + i]);
+    for (int64_t i = k; i < k + kRun; i += 4) {
+      FASTINF_UNROLL
+      for (int j = 0; j < 4; ++j)
+        multiply_step(sums[j % kChains], strip + i + j, stride, panel[i + j]);
+    }
   }
-  for (; k < tile.columns; ++k) multiply_step(sums, strip + k, stride, panel[k]);
-  add_to_totals<kHalves>(tile, [&](int r, int h) { return sums[r][h]; });
+  for (; k < tile.columns; ++k) multiply_step(sums[0], strip + k, stride, panel[k]);
+  add_to_totals<kHalves>(tile, [&](int r, int h) {
+    return kChains == 2 ? sums[0][r][h] + sums[kChains - 1][r][h] : sums[0][r][h];
+  });
 }
 
 template <typename T>
@@ -33,7 +40,7 @@ struct Plain {
   static constexpr int64_t words(int64_t columns) { return round_up(columns, 16); }
 
   template <int kStreams, int kTokens>
-  [[gnu::flatten, gnu::noinline]] static void dot(const Dots& dots) {
+  FASTINF_FLATTEN [[gnu::noinline]] static void dot(const Dots& dots) {
     constexpr int kLine = kCacheLine / sizeof(T);
     constexpr int kChains = kTokens == 1 ? min(2, kLine / kLanes) : 1;
     const int64_t whole = dots.columns / kLanes * kLanes;
@@ -43,7 +50,7 @@ struct Plain {
     const auto add = [&](int chain, int64_t k, const auto& weight) {
       dot_step(
           totals[chain], [&](int t) { return load(dots.tokens + t * dots.token_stride + k); },
-          weight, [](Vec total, Vec a, Vec b) { return fma(a, b, total); });
+          weight);
     };
     const auto add_vector = [&](int chain, int64_t k) {
       add(chain, k, [&](int s) { return load(row(s) + k); });
@@ -69,8 +76,14 @@ struct Plain {
     });
   }
 
-  static void widen(float* words, WeightRow row, int columns) {
-    widen_row(words, reinterpret_cast<const T*>(row.data), columns);
+  [[gnu::noinline]] static void widen(float* words, WeightRow row, int columns) {
+    const T* weights = reinterpret_cast<const T*>(row.data);
+    int64_t k = 0;
+    for (; k + kRun <= columns; k += kRun) {
+      FASTINF_UNROLL
+      for (int v = 0; v < kRun; v += kLanes) store(words + k + v, load(weights + k + v));
+    }
+    if (k < columns) widen_row(words + k, weights + k, columns - k);
   }
 
   template <int kHalves>

@@ -24,9 +24,16 @@
 #include <arm_neon.h>
 #endif
 
+#if FASTINF_PORTABLE  // which should be small and quick to compile
+#define FASTINF_INLINE inline
+#define FASTINF_FLATTEN
+#define FASTINF_UNROLL
+#else
 #define FASTINF_INLINE [[gnu::always_inline]] inline
+#define FASTINF_FLATTEN [[gnu::flatten]]
 // For loops over arrays that must live in registers.
 #define FASTINF_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fastinf::cpu::FASTINF_ISA {
 
@@ -169,7 +176,7 @@ FASTINF_INLINE void transpose(Vec (&rows)[kLanes]) {
 
 // Calls `body(i, lanes)` for each vector of a row. `lanes` is a constant in all but the last call.
 template <typename Body>
-[[gnu::flatten]] FASTINF_INLINE void for_lanes(int64_t size, const Body& body) {
+FASTINF_FLATTEN FASTINF_INLINE void for_lanes(int64_t size, const Body& body) {
   int64_t i = 0;
   for (; i + kLanes <= size; i += kLanes) body(i, kLanes);
   if (i < size) body(i, static_cast<int>(size - i));

@@ -36,6 +36,10 @@ struct WeightLayout {
                       row * row_scale_bytes + column / kGroupColumns * group_scale_bytes)};
   }
 
+  WeightRow below(WeightRow row) const {
+    return {displaced(row.data, row_bytes), displaced(row.scales, row_scale_bytes)};
+  }
+
   WeightRow first;
   int64_t row_bytes, column_bits = 0, row_scale_bytes = 0, group_scale_bytes = 0;
 };
