@@ -25,6 +25,7 @@ from fastinf.hf.explanation import Explanation
 from fastinf.hf.fitting import Fitting, encoding_of, shard_of
 from fastinf.hf.generate import Generate
 from fastinf.model.ranks import Ranks
+from fastinf.model.sharding import Cut
 from fastinf.model.spec import Unsupported
 from fastinf.ops._quantized import ENCODINGS, Encoding
 from fastinf.policies.base import families, policy_for
@@ -103,7 +104,8 @@ def save(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     makes this call, with a folder that they share.
     """
     check_is_module(model)
-    shard, cuts = shard_of(model), {}
+    shard = shard_of(model)
+    cuts: dict[str, Cut] = {}
     for policy, at in backbones_of(model):
         if own := shard_of(policy.model):
             cuts |= {at + name: cut for name, cut in own.cuts.items()}

@@ -165,6 +165,10 @@ def refuses_bombs(root):
     state = {"args": {"tensor_model_parallel_size": 10**9}}
     torch.save(state, root / "megatron/mp_rank_00/model_optim_rng.pt")
     yield from refused("megatron", "has 1000000000 ranks")
+    (root / "parts").mkdir()
+    writers.write_metaseq(original("opt"), root / "parts", "flat")
+    (root / "parts/reshard-model_part-1.pt").unlink()
+    yield from refused("parts", "parts cannot be loaded: missing the file")
     (root / "pipe").mkdir()
     os.mkfifo(root / "pipe/model.safetensors")
     yield from refused("pipe", "not a regular file")

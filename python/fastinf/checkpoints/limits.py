@@ -57,6 +57,10 @@ def reading(name: object) -> Iterator[None]:
     """Whatever a file's content makes a reader raise becomes a ValueError that names it."""
     try:
         yield
+    except FileNotFoundError as error:
+        if error.errno or str(name) in str(error):
+            raise
+        raise FileNotFoundError(f"{name} cannot be loaded: {error}") from error
     except (ImportError, MemoryError, OSError, Warning, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -113,7 +113,7 @@ def _check_injection_policy(policy: Any, model: nn.Module) -> None:
     if not isinstance(policy, Mapping | None):
         raise TypeError(f"injection_policy is {policy!r}, expected a dict from a layer's class")
     for kind, given in (policy or {}).items():
-        title = getattr(kind, "__name__", kind)
+        title = str(getattr(kind, "__name__", kind))
         layers = [m for m in model.modules() if title in (c.__name__ for c in type(m).__mro__)]
         if not layers:
             raise ValueError(f"injection_policy names {title}, which {type(model).__name__} lacks")
