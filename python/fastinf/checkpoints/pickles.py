@@ -135,7 +135,7 @@ class _Reader:
     def _unpickle(self, stream: Any) -> Any:
         class Harmless(Unpickler):
             find_class = staticmethod(self._stand_in)
-            persistent_load = staticmethod(self._storage)
+            persistent_load = staticmethod(self._storage)  # type: ignore[assignment]
 
         return Harmless(stream).load()
 
