@@ -1,12 +1,16 @@
-"""The op suite once more, on the CPU kernels at the width of AVX-512, which few machines have."""
+"""The heart of the op suite on the CPU kernels at the width of AVX-512, which few machines have."""
 
 import inspect
+import re
 
 import pytest
 
 from ops import test_attention, test_experts, test_linear, test_norm, test_quantized, test_tokens
 
 pytestmark = pytest.mark.parametrize("backend", ["cpu-portable16"], indirect=True)
+
+# These vary what does not depend on the width, or are cut to fit the CUDA kernels.
+REPETITIVE = re.compile("view|alone|emulator|blas|share_out|test_options|idle|fused")
 
 
 def takes_any_backend(test):
@@ -19,7 +23,7 @@ def suite_of(module):
     tests = {
         name: staticmethod(test)
         for name, test in vars(module).items()
-        if name.startswith("test_") and takes_any_backend(test)
+        if name.startswith("test_") and takes_any_backend(test) and not REPETITIVE.search(name)
     }
     return type("Suite", (), {**tests, "pytestmark": getattr(module, "pytestmark", [])})
 

@@ -103,8 +103,7 @@ struct Int8 {
   }
 };
 
-constexpr LinearKernels kInt8Kernels{min(kMaxGemvTokens, 3 * kLanes / 2), Gemv<Int8>::kernel(),
-                                     Gemm<Int8>::kernel()};
+constexpr LinearKernels kInt8Kernels{kLanes, Gemv<Int8>::kernel(), Gemm<Int8>::kernel()};
 
 }  // namespace
 
