@@ -23,20 +23,29 @@ struct Tile {
   const T *next_keys[kTileKeys], *next_values[kTileKeys];
 };
 
-// Lists the next tile. A short one repeats its last key, which is then masked.
+// Lists the keys of `span` from `first` on as those of the next tile from j on, and returns the
+// end.
 template <typename T>
-void locate_next(Tile<T>& tile, const KeySpan<T>& span, int first) {
+int locate(Tile<T>& tile, int j, const KeySpan<T>& span, int first) {
   const int64_t key_stride = span.keys.slot_stride, value_stride = span.values.slot_stride;
-  const int count = min(kTileKeys, span.range.end - first);
-  const T *key = nullptr, *value = nullptr;
-  for (int j = 0, left = 0; j < kTileKeys; ++j, --left) {
-    if (j < count && left > 0) {
-      key += key_stride, value += value_stride;
-    } else if (j < count) {
-      key = span.keys[first + j], value = span.values[first + j];
-      left = span.keys.left_in_page(first + j);
+  while (j < kTileKeys && first < span.range.end) {
+    const int run = min(min(kTileKeys - j, span.range.end - first), span.keys.left_in_page(first));
+    const T *key = span.keys[first], *value = span.values[first];
+    for (int i = 0; i < run; ++i) {
+      tile.next_keys[dealt(j + i)] = key + i * key_stride;
+      tile.next_values[dealt(j + i)] = value + i * value_stride;
     }
-    tile.next_keys[dealt(j)] = key, tile.next_values[dealt(j)] = value;
+    j += run, first += run;
+  }
+  return j;
+}
+
+// A short tile is filled with what comes after it, or else with its first key. Those are masked.
+template <typename T>
+void locate_next(Tile<T>& tile, const KeySpan<T>& span, int first, const KeySpan<T>& after) {
+  int j = locate(tile, locate(tile, 0, span, first), after, after.range.begin);
+  for (; j < kTileKeys; ++j) {
+    tile.next_keys[dealt(j)] = tile.next_keys[0], tile.next_values[dealt(j)] = tile.next_values[0];
   }
 }
 
@@ -182,7 +191,7 @@ void attend_decode(const AttentionArgs& args, QueryBlock& block, const KeySpan<T
     for (int j = from; j < kTileKeys; ++j) prefetch_row(tile.next_keys[j], args.head_dim);
     for (int j = from; j < kTileKeys; ++j) prefetch_row(tile.next_values[j], args.head_dim);
   };
-  locate_next(tile, span, span.range.begin);
+  locate_next(tile, span, span.range.begin, {});
   // The task before may have been another thread's, which matters if this tile is most of the work.
   if (span.range.end - span.range.begin < 2 * kTileKeys) prefetch_next(0);
   for (int first = span.range.begin; first < span.range.end; first += kTileKeys) {
@@ -191,11 +200,7 @@ void attend_decode(const AttentionArgs& args, QueryBlock& block, const KeySpan<T
     for (int j = 0; j < kTileKeys; ++j) {
       tile.keys[j] = tile.next_keys[dealt(j)], tile.values[j] = tile.next_values[dealt(j)];
     }
-    if (first + kTileKeys < span.range.end) {
-      locate_next(tile, span, first + kTileKeys);
-    } else if (next.range.begin < next.range.end) {
-      locate_next(tile, next, next.range.begin);
-    }
+    locate_next(tile, span, first + kTileKeys, next);
     for (int q = 0; q < block.queries; q += kTileQueries) {
       with_count<kTileQueries>(block.queries - q, [&]<int kQueries>() {
         attend_tile<T, kQueries>(outputs, scoring, block, q, tile, args.head_dim);
