@@ -28,6 +28,7 @@ endif()
 pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/module.cpp
   csrc/bindings/arguments.cpp
+  csrc/bindings/operands.cpp
   csrc/bindings/queue.cpp
   csrc/bindings/tensor.cpp)
 

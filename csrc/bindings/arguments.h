@@ -2,40 +2,13 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
-#include <vector>
 
-#include "bindings/tensor.h"
+#include "bindings/operands.h"
 
 namespace fastinf {
 
-// Reads the tensors of one call, and holds their memory.
-class Reader {
- public:
-  Reader(const char* op, Device device) : op_(op), device_(device) {}
-
-  Tensor read(const char* name, pybind11::handle tensor) {
-    Tensor result(op_, name, tensor, device_);
-    owners_.push_back(result.owner());
-    return result;
-  }
-
-  [[noreturn]] void reject(const std::string& problem) const {
-    throw pybind11::value_error(std::string(op_) + ": " + problem);
-  }
-
-  const std::vector<pybind11::object>& owners() const { return owners_; }
-
- private:
-  const char* op_;
-  Device device_;
-  std::vector<pybind11::object> owners_;
-};
-
 // Each gives nothing where the output is empty. python/fastinf/_C.pyi has the Python types.
 namespace arguments {
-
-using Handle = pybind11::handle;
 
 std::optional<Op> norm(Reader& reader, Handle out, Handle x, Handle norm, Handle input_bias,
                        Handle residual, Handle sum, Handle skip);
