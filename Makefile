@@ -50,6 +50,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check
 	find csrc tests -regex '.*\.\(h\|cpp\|cuh?\)' | xargs $(VENV)/bin/clang-format --dry-run --Werror
 	$(VENV)/bin/mypy
+	PYTHONPATH=python $(VENV)/bin/lint-imports --no-cache --no-logo
 
 # Tests and the demo use the installed wheel, as users do.
 install: wheel $(VENV)/.torch
