@@ -62,6 +62,14 @@ def test_a_receipt_covers_only_what_was_checked(tmp_path, self_checks):
     assert "failed self-check" in str(fastinf.explain(model))
 
 
+def test_an_edited_receipt_is_no_receipt(tmp_path, self_checks):
+    fastinf.save(fastinf.replace(zoo.build("llama")), tmp_path)
+    manifest = tmp_path / "fastinf.json"
+    manifest.write_text(manifest.read_text().replace('"cached_heads": 2', '"cached_heads": 4'))
+    fastinf.load(tmp_path, strict=True)
+    assert len(self_checks) == 2
+
+
 def test_a_stock_model_is_saved_as_the_kernels_read_it(tmp_path):
     model = original("llama")
     addresses = [parameter.data_ptr() for parameter in model.parameters()]

@@ -24,16 +24,16 @@ _INCIDENTAL = {"_name_or_path", "architectures", "dtype"}
 
 
 def receipt_for(plan: Plan) -> dict[str, Any]:
-    return {
-        "subject": _subject(plan.policy, plan.runner),
-        "output": plan.output_class.__name__,
-        "cached_heads": plan.cached_heads,
-    }
+    claims = {"output": plan.output_class.__name__, "cached_heads": plan.cached_heads}
+    return {"subject": _subject(plan.policy, plan.runner, claims), **claims}
 
 
 def plan_from(receipt: Any, policy: Policy, runner: Runner) -> Plan | None:
-    """None unless the receipt is for this very config, software, dtype and kind of device."""
-    if not isinstance(receipt, Mapping) or receipt.get("subject") != _subject(policy, runner):
+    """None unless the receipt is intact, and for this config, software, dtype and device type."""
+    if not isinstance(receipt, Mapping):
+        return None
+    claims = {name: receipt.get(name) for name in ("output", "cached_heads")}
+    if receipt.get("subject") != _subject(policy, runner, claims):
         return None
     output = getattr(sys.modules[type(policy.model).__module__], receipt["output"], None)
     if not (isinstance(output, type) and issubclass(output, ModelOutput)):
@@ -41,10 +41,11 @@ def plan_from(receipt: Any, policy: Policy, runner: Runner) -> Plan | None:
     return Plan(policy, runner, output, receipt["cached_heads"])
 
 
-def _subject(policy: Policy, runner: Runner) -> str:
+def _subject(policy: Policy, runner: Runner, claims: dict[str, Any]) -> str:
     device = runner.device
     facts = [
         {k: v for k, v in policy.config.to_dict().items() if k not in _INCIDENTAL},
+        claims,
         type(policy),
         runner.dtype,
         runner.encoding,
