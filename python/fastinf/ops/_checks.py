@@ -1,20 +1,21 @@
 """What the public ops refuse before torch or a kernel reads it. The bindings check the rest."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 MAX_SIZE = 1 << 30
 
 
 def expect_readable(op: str, **operands: object) -> None:
     """Each tensor among the operands and their fields is plain memory, and needs no gradient."""
+    dual = forward_ad._current_level >= 0  # quicker than asking each tensor
     for name, tensor in _tensors(operands):
         expect_plain(op, name, tensor)
-        if (tensor.requires_grad and torch.is_grad_enabled()) or _has_tangent(tensor):
+        has_tangent = dual and forward_ad.unpack_dual(tensor).tangent is not None
+        if has_tangent or (tensor.requires_grad and torch.is_grad_enabled()):
             raise RuntimeError(_no_gradients(op))
 
 
@@ -38,16 +39,18 @@ def expect_plain(op: str, name: str, tensor: Tensor) -> None:
         )
     if tensor.is_neg():
         raise ValueError(f"{op}: {name} is negated lazily: pass {name}.resolve_neg()")
-    shape, elements = tensor.shape, tensor.numel()
-    if not 0 < elements <= MAX_SIZE and max(shape) > MAX_SIZE:
-        raise ValueError(f"{op}: {name} has shape {list(shape)}, and the limit of a size is 2^30")
+    elements = tensor.numel()
+    if not 0 < elements <= MAX_SIZE and max(tensor.shape) > MAX_SIZE:
+        raise ValueError(
+            f"{op}: {name} has shape {list(tensor.shape)}, and the limit of a size is 2^30"
+        )
     if elements == 0 or tensor.is_meta:
         return
     if not tensor.is_contiguous():
-        dims = zip(shape, tensor.stride(), strict=True)
+        dims = zip(tensor.shape, tensor.stride(), strict=True)
         elements = 1 + sum([(size - 1) * stride for size, stride in dims])
     needed = (tensor.storage_offset() + elements) * tensor.itemsize
-    held = storage.nbytes() if storage.device.type != "meta" and tensor.data_ptr() else 0
+    held = storage.nbytes() if tensor.data_ptr() else 0
     if held < needed:
         raise ValueError(
             f"{op}: {name} spans {needed} bytes, but its storage holds {held}: "
@@ -92,19 +95,19 @@ def as_flag(op: str, name: str, value: Any) -> bool:
         raise TypeError(f"{op}: {name} must be True or False ({error})") from None
 
 
-def _tensors(operands: dict[str, object]) -> Iterator[tuple[str, Tensor]]:
+def _tensors(operands: dict[str, object]) -> list[tuple[str, Tensor]]:
+    found = []
     for name, operand in operands.items():
-        if isinstance(operand, tuple):
+        if operand is None:  # the commonest, and slow to tell from a tensor by isinstance
+            continue
+        if isinstance(operand, Tensor):
+            found.append((name, operand))
+        elif isinstance(operand, tuple):
             labels = getattr(operand, "_fields", range(len(operand)))
             for label, field in zip(labels, operand, strict=True):
-                if isinstance(field, Tensor):
-                    yield f"{name}.{label}", field
-        elif isinstance(operand, Tensor):
-            yield name, operand
-
-
-def _has_tangent(tensor: Tensor) -> bool:
-    return unpack_dual(tensor).tangent is not None
+                if field is not None and isinstance(field, Tensor):
+                    found.append((f"{name}.{label}", field))
+    return found
 
 
 def _no_gradients(op: str) -> str:
