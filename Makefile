@@ -70,12 +70,13 @@ clean:
 $(VENV)/bin/python $(TOOLS)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
+# Most of these packages' modules are never imported, so compiling them all is minutes wasted.
 $(VENV)/.torch: | $(VENV)/bin/python
-	$(PIP) install 'pip>=25.1' '$(TORCH)'
+	$(PIP) install --no-compile 'pip>=25.1' '$(TORCH)'
 	touch $@
 
 $(VENV)/.dev: pyproject.toml $(VENV)/.torch
-	$(PIP) install --group test --group lint
+	$(PIP) install --no-compile --group test --group lint
 	touch $@
 
 $(TOOLS)/.installed: pyproject.toml | $(TOOLS)/bin/python
@@ -89,5 +90,5 @@ build/emulator/build.ninja: | $(TOOLS)/.installed
 	  -Dpybind11_DIR="$$($(TOOLS)/bin/python -m pybind11 --cmakedir)"
 
 build/oldest/.installed: Makefile | $(VENV)/.torch
-	$(PIP) install --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)
+	$(PIP) install --no-compile --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)
 	touch $@
