@@ -15,6 +15,8 @@ OLDEST_TRANSFORMERS := transformers==5.17.0 'huggingface-hub<2'
 # wheels stay clear of the CUDA wheels that torch pins.
 TOOLS := build/tools
 export PATH := $(abspath $(VENV))/bin:$(abspath $(TOOLS))/bin:$(PATH)
+# Most modules of the dependencies are never imported, so each is byte-compiled only on first use.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip --quiet
 TOOLS_PIP := $(TOOLS)/bin/python -m pip --quiet
 PYTEST := $(VENV)/bin/python -m pytest --quiet --numprocesses auto
@@ -70,7 +72,6 @@ clean:
 $(VENV)/bin/python $(TOOLS)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
 
-# Most of these packages' modules are never imported, so compiling them all is minutes wasted.
 $(VENV)/.torch: | $(VENV)/bin/python
 	$(PIP) install --no-compile 'pip>=25.1' '$(TORCH)'
 	touch $@
