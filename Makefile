@@ -22,7 +22,7 @@ TOOLS_PIP := $(TOOLS)/bin/python -m pip --quiet
 PYTEST := $(VENV)/bin/python -m pytest --quiet --numprocesses auto
 
 .NOTPARALLEL:
-.PHONY: demo test test-oldest sanitize disassembly lint install wheel clean
+.PHONY: demo test test-oldest sanitize disassembly lint install wheel emulator emulator_asan clean
 
 # The demo compiles for this machine alone.
 demo: export FASTINF_CUDA ?= $(if $(GPUS),ON,OFF)
@@ -31,8 +31,7 @@ demo: install
 	$(VENV)/bin/fastinf generate HuggingFaceTB/SmolLM2-135M-Instruct \
 	  "Why is the sky blue?" --max-new-tokens 128
 
-test: install $(VENV)/.dev build/emulator/build.ninja
-	$(TOOLS)/bin/cmake --build build/emulator --target _emulator
+test: install $(VENV)/.dev emulator
 	$(PYTEST) $(PYTEST_ARGS)
 
 # The newer huggingface-hub underneath names a pytest plugin that the older one lacks.
@@ -40,9 +39,8 @@ test-oldest: install $(VENV)/.dev build/oldest/.installed
 	PYTHONPATH=$(abspath build/oldest) $(PYTEST) --disable-plugin-autoload -p xdist \
 	  tests/models -m "not hub" -k "not emulator"
 
-sanitize: install $(VENV)/.dev build/emulator/build.ninja
-	$(TOOLS)/bin/cmake --build build/emulator --target _emulator_asan
-	tests/emulator/sanitize --quiet --numprocesses auto tests/ops
+sanitize: install $(VENV)/.dev emulator_asan
+	tests/emulator/sanitize --quiet --numprocesses auto tests/ops $(PYTEST_ARGS)
 
 disassembly: install $(VENV)/.dev
 	ci/check-disassembly
@@ -65,6 +63,9 @@ wheel: $(TOOLS)/.installed
 	test -z "$$(cat $(TOOLS)/nvcc.txt)" || $(TOOLS_PIP) install -r $(TOOLS)/nvcc.txt
 	rm -rf dist
 	$(TOOLS)/bin/python -c 'from scikit_build_core import build; build.build_wheel("dist")'
+
+emulator emulator_asan: build/emulator/build.ninja
+	$(TOOLS)/bin/cmake --build build/emulator --target _$@
 
 clean:
 	rm -rf build dist tests/emulator/asan tests/emulator/*.so

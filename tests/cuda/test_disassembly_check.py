@@ -1,11 +1,14 @@
 """ci/check-disassembly on planted listings: a check that cannot fail shows nothing."""
 
+import os
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "ci/check-disassembly"))
+with mock.patch.dict(os.environ, CUDAARCHS=""):  # the default architectures
+    SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "ci/check-disassembly"))
 LOAD = "LDG.E.NA.128.CONSTANT R4, desc[UR4][R2.64]"
 
 
