@@ -9,11 +9,16 @@ import fastinf
 from fastinf.hf.plan import CACHE
 from models.zoo import DECODERS, FAMILIES, assert_as_accurate, inputs_for, pair, real, runs_fused
 
+# One rounding at a router's near tie swaps an expert, and no bound on error holds across that. So
+# here a token takes every expert. The choice is tested in float32, and by the op's tests.
+EVERY_EXPERT = {"mixtral": 4, "qwen2-moe": 6, "qwen3-moe": 6}
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_precision(family, dtype, backend):
-    stock, fused = pair(family, backend.device, dtype)
+    options = {"num_experts_per_tok": EVERY_EXPERT[family]} if family in EVERY_EXPERT else {}
+    stock, fused = pair(family, backend.device, dtype, **options)
     exact = copy.deepcopy(stock).float()
     models = (fused, stock, exact)
     inputs = inputs_for(family, backend.device, dtype)
