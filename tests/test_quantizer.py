@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from fastinf import _C
-from fastinf.kernels.weight import ENCODINGS, GROUP, QuantizedMatrix, unpack_int4
+from fastinf.kernels.weight import GROUP, QUANTIZATIONS, QuantizedMatrix, unpack_int4
 from fastinf.quant import quantizer
 from fastinf.quant.quantizer import quantize
 from fastinf.quant.search import search
 
-each_encoding = pytest.mark.parametrize("encoding", ENCODINGS)
+each_encoding = pytest.mark.parametrize("encoding", QUANTIZATIONS)
 
 
 def weights(rows, depth, device="cpu"):

@@ -19,6 +19,11 @@ std::optional<Op> linear(Reader& reader, Handle out, Handle x, Handle weight, Ha
 std::optional<Op> epilogue(Reader& reader, Handle out, Handle products, Handle bias,
                            Handle activation, bool gated, Handle residual);
 
+std::optional<Op> lora(Reader& reader, Handle out, Handle x, Handle norm, Handle bias, Handle terms,
+                       int ranks, Handle adapters);
+
+std::optional<Op> gather(Reader& reader, Handle out, Handle x, Handle order);
+
 std::optional<Op> scale(Reader& reader, Handle out, Handle x, Handle by, float factor,
                         Handle addend);
 

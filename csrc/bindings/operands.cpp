@@ -23,6 +23,17 @@ Enum choice(const Reader& reader, const char* name, Handle value,
                 labels);
 }
 
+const void* read_scales(Reader& reader, Handle value, Encoding encoding, int64_t rows,
+                        int64_t groups) {
+  const auto read = [&](Element element, std::initializer_list<int64_t> shape) {
+    return dense<void>(reader, "scales", value, element, shape);
+  };
+  if (encoding == Encoding::kInt8) return read(Element::kFloat32, {rows});
+  if (!has_nibbles(encoding)) return read(Element::kFloat16, {rows, groups + groups % 2});
+  return read(encoding == Encoding::kInt4Fp16 ? Element::kFloat16 : Element::kBFloat16,
+              {rows, groups, 2});
+}
+
 }  // namespace
 
 int extent(const Tensor& tensor, int dim) {
@@ -78,7 +89,7 @@ Norm read_norm(Reader& reader, Handle value, DType dtype, std::initializer_list<
 
 SizedWeight read_weight(Reader& reader, const char* name, Handle value, DType dtype, int64_t rows,
                         int64_t depth) {
-  if (!py::isinstance<py::tuple>(value) || py::len(value) != 3) {
+  if (!py::isinstance<py::tuple>(value) || py::len(value) != 4) {
     const Tensor plain = reader.read(name, value).expect(dtype, {rows, depth});
     return {{{plain.data(), plain.stride(0)}}, extent(plain, 0)};
   }
@@ -88,21 +99,24 @@ SizedWeight read_weight(Reader& reader, const char* name, Handle value, DType dt
     codes.reject("has " + std::string(py::repr(fields[2])) + " columns, expected " +
                  std::to_string(depth));
   }
-  const bool int4 = codes.element() == Element::kUInt8;
+  const auto encoding = choice<Encoding>(reader, "the encoding", fields[3],
+                                         {{"int8", Encoding::kInt8},
+                                          {"int4", Encoding::kInt4},
+                                          {"int8_grouped", Encoding::kInt8Grouped},
+                                          {"int4_fp16", Encoding::kInt4Fp16},
+                                          {"mxfp4", Encoding::kMxfp4}});
+  const bool nibbles = has_nibbles(encoding);
   const int64_t groups = (depth + kGroupColumns - 1) / kGroupColumns;
-  codes.expect(int4 ? Element::kUInt8 : Element::kInt8,
-               {rows, groups * kGroupColumns / (int4 ? 2 : 1)});
+  codes.expect(nibbles ? Element::kUInt8 : Element::kInt8,
+               {rows, groups * kGroupColumns / (nibbles ? 2 : 1)});
   rows = extent(codes, 0);
-  const void* scales =
-      int4 ? dense<void>(reader, "scales", fields[1], Element::kBFloat16, {rows, groups, 2})
-           : dense<void>(reader, "scales", fields[1], Element::kFloat32, {rows});
+  const void* scales = read_scales(reader, fields[1], encoding, rows, groups);
   const bool aligned = (reinterpret_cast<uintptr_t>(codes.data()) | codes.stride(0)) % 16 == 0 &&
                        reinterpret_cast<uintptr_t>(scales) % 4 == 0;
   if (!aligned && rows > 0 && depth > 0) {
     codes.reject("needs rows of codes that start on 16-byte boundaries, and scales on 4-byte ones");
   }
-  return {{{codes.data(), codes.stride(0)}, int4 ? Encoding::kInt4 : Encoding::kInt8, scales},
-          rows};
+  return {{{codes.data(), codes.stride(0)}, encoding, scales}, rows};
 }
 
 Activation read_activation(const Reader& reader, Handle value) {
@@ -125,11 +139,17 @@ int64_t output_features(const Reader& reader, int64_t products, bool gated) {
 
 Epilogue read_epilogue(Reader& reader, Handle bias, Handle activation, bool gated, Handle residual,
                        DType dtype, int64_t tokens, int64_t features) {
+  const int64_t rows = gated ? 2 * features : features;
+  const Matrix biases =
+      !bias.is_none() && reader.read("bias", bias).dims() == 2
+          ? matrix(reader, "bias", bias, dtype, tokens, rows)
+          : Matrix{const_cast<void*>(optional_vector(reader, "bias", bias, dtype, rows))};
   return {
-      .bias = optional_vector(reader, "bias", bias, dtype, gated ? 2 * features : features),
+      .bias = biases.data,
       .activation = read_activation(reader, activation),
       .gated = gated,
       .residual = optional_matrix(reader, "residual", residual, dtype, tokens, features),
+      .bias_stride = biases.stride,
   };
 }
 
@@ -137,7 +157,6 @@ Lookup lookup(Reader& reader, const char* name, Handle table, const char* ids_na
               DType dtype, int64_t tokens, int64_t width) {
   const auto [weight, rows] =
       read_weight(reader, name, table, dtype, ids.is_none() ? tokens : kAny, width);
-  if (weight.encoding == Encoding::kInt4) reader.reject(std::string(name) + " cannot be int4");
   return {weight, rows, optional_vector<int64_t>(reader, ids_name, ids, Element::kInt64, tokens)};
 }
 

@@ -67,7 +67,7 @@ inline Norm read_norm(Reader& reader, Handle value, DType dtype, int64_t width) 
   return read_norm(reader, value, dtype, {width});
 }
 
-// `value` is a tensor, or a tuple of codes, scales and the depth.
+// `value` is a tensor, or a tuple of codes, scales, the depth and the encoding's name.
 SizedWeight read_weight(Reader& reader, const char* name, Handle value, DType dtype, int64_t rows,
                         int64_t depth);
 

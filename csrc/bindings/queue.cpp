@@ -139,8 +139,7 @@ void raise_as_torch_does(std::exception_ptr thrown) {
 void bind_queue(py::module_& module) {
   py::register_local_exception_translator(raise_as_torch_does);
 
-  // A dtype crosses as its index in (float32, float16, bfloat16), and so does an encoding in
-  // (plain, int8, int4).
+  // A dtype and an encoding each cross as an index into their enum.
   py::class_<Backend, std::shared_ptr<Backend>>(module, "Backend", py::module_local())
       .def_property_readonly("name", &Backend::name)
       .def("prefers_blas",
@@ -171,6 +170,8 @@ void bind_queue(py::module_& module) {
   def_op(queues, "norm", arguments::norm);
   def_op(queues, "linear", arguments::linear);
   def_op(queues, "epilogue", arguments::epilogue);
+  def_op(queues, "lora", arguments::lora);
+  def_op(queues, "gather", arguments::gather);
   def_op(queues, "attention", arguments::attention);
   def_op(queues, "rotary_table", arguments::rotary_table);
   def_op(queues, "embed", arguments::embed);

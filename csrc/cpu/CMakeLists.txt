@@ -12,9 +12,11 @@ function(add_cpu_kernels isa)
     kernels/dequantize.cpp
     kernels/epilogue.cpp
     kernels/experts.cpp
+    kernels/gather.cpp
     kernels/int4.cpp
     kernels/int8.cpp
     kernels/linear.cpp
+    kernels/lora.cpp
     kernels/norm.cpp
     kernels/plain.cpp
     kernels/quantize.cpp

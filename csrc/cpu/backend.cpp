@@ -30,6 +30,8 @@ struct Runner {
   void operator()(const ExpertsArgs& args) const { kernels.experts(args, launch); }
   void operator()(const SampleArgs& args) const { kernels.sample(args, launch); }
   void operator()(const LogprobsArgs& args) const { kernels.logprobs(args); }
+  void operator()(const LoraArgs& args) const { kernels.lora(args, launch); }
+  void operator()(const GatherArgs& args) const { kernels.gather(args); }
 
   const KernelTable& kernels;
   const Launch& launch;
@@ -71,6 +73,7 @@ class CpuBackend final : public Backend {
       return isa_.kernels->experts_scratch(*args);
     }
     if (const auto* args = std::get_if<SampleArgs>(&op)) return isa_.kernels->sample_scratch(*args);
+    if (const auto* args = std::get_if<LoraArgs>(&op)) return isa_.kernels->lora_scratch(*args);
     return {};
   }
 

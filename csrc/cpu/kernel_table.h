@@ -16,6 +16,7 @@ struct KernelTable {
   void (*logprobs)(const LogprobsArgs&);
   void (*scale)(const ScaleArgs&);
   void (*delta_rule)(const DeltaRuleArgs&);
+  void (*gather)(const GatherArgs&);
 
   void (*linear)(const LinearArgs&, const Launch&);
   ScratchSize (*linear_scratch)(const LinearArgs&);
@@ -25,6 +26,8 @@ struct KernelTable {
   ScratchSize (*experts_scratch)(const ExpertsArgs&);
   void (*sample)(const SampleArgs&, const Launch&);
   ScratchSize (*sample_scratch)(const SampleArgs&);
+  void (*lora)(const LoraArgs&, const Launch&);
+  ScratchSize (*lora_scratch)(const LoraArgs&);
 };
 
 namespace baseline {

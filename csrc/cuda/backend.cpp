@@ -43,6 +43,7 @@ ScratchSize KernelBackend::scratch_size(const Op& op) const {
   if (const auto* args = std::get_if<ExpertsArgs>(&op)) return experts_scratch(*args, properties_);
   if (const auto* args = std::get_if<SampleArgs>(&op)) return sample_scratch(*args, properties_);
   if (const auto* args = std::get_if<DeltaRuleArgs>(&op)) return delta_rule_scratch(*args);
+  if (const auto* args = std::get_if<LoraArgs>(&op)) return lora_scratch(*args);
   if (const auto* args = std::get_if<AttentionArgs>(&op)) {
     const AttentionPlan plan = plan_attention(*args, properties_);
     if (plan.kernel == AttentionKernel::kDecode) return decode_attention_scratch(*args, plan);
@@ -70,6 +71,8 @@ void KernelBackend::for_each_kernel(const Op& op, const Launch& launch,
                  [&](const ExpertsArgs& args) { launch_experts(args, context); },
                  [&](const SampleArgs& args) { launch_sample(args, context); },
                  [&](const LogprobsArgs& args) { launch_logprobs(args, context); },
+                 [&](const LoraArgs& args) { launch_lora(args, context); },
+                 [&](const GatherArgs& args) { launch_gather(args, context); },
              },
              op);
 }

@@ -40,9 +40,7 @@ bool has_tensor_cores(DType dtype, const DeviceProperties& device) {
 
 const LinearTuning& tuning_of(Encoding encoding, const DeviceProperties& device) {
   const Tuning& all = device.tuning;
-  return encoding == Encoding::kPlain  ? all.plain
-         : encoding == Encoding::kInt8 ? all.int8
-                                       : all.int4;
+  return encoding == Encoding::kPlain ? all.plain : has_nibbles(encoding) ? all.int4 : all.int8;
 }
 
 bool is_quantized(const LinearArgs& args) { return args.weight.encoding != Encoding::kPlain; }
@@ -69,12 +67,13 @@ int block_tokens_for(int64_t tokens, int most) {
 
 LinearPlan plan_gemv(const LinearArgs& args, const DeviceProperties& device) {
   if (!is_quantized(args)) return {LinearKernel::kGemv, false};
-  const int64_t sweeps = ceil_div(args.depth, kQuantizedGemvThreads * kGroupColumns);
+  const int most_threads = quantized_gemv_threads(args.weight.encoding);
+  const int64_t sweeps = ceil_div(args.depth, most_threads * kGroupColumns);
   const int threads = static_cast<int>(ceil_div(args.depth, sweeps * 32 * kGroupColumns) * 32);
 
   // More rows make the inputs cheaper, so blocks get as many as still fill the SMs, once. At the
   // end each feature needs a thread, and each row a float of shared memory for each warp.
-  const int64_t resident = kQuantizedGemvThreads / threads * device.sm_count;
+  const int64_t resident = most_threads / threads * device.sm_count;
   const int64_t row_blocks = std::max<int64_t>(resident / args.tokens, 1);
   const int room = (kDefaultSharedBytes - 1024) / (threads / 32 * int{sizeof(float)}) / 8 * 8;
   const int64_t rows = std::min<int64_t>({ceil_div(rows_of(args), 8 * row_blocks) * 8,
@@ -223,7 +222,7 @@ bool is_chunked(const NormArgs& args) {
 
 bool is_chunked(const Matrix& out, const Epilogue& epilogue, DType dtype, int64_t features) {
   return aligned(features, dtype) && aligned(out, dtype) && aligned(epilogue.bias) &&
-         aligned(epilogue.residual, dtype);
+         aligned(epilogue.bias_stride, dtype) && aligned(epilogue.residual, dtype);
 }
 
 bool rotates_in_chunks(const AttentionArgs& args) {

@@ -41,7 +41,9 @@ enum class LinearKernel { kGemv, kQuantizedGemv, kSkinny, kTiled, kSimple };
 
 inline constexpr int kSimpleTokens = 4;
 // As many as an SM has registers for.
-inline constexpr int kQuantizedGemvThreads = 512;
+constexpr int quantized_gemv_threads(Encoding encoding) {
+  return encoding == Encoding::kInt8 || encoding == Encoding::kInt4 ? 512 : 384;
+}
 
 struct LinearPlan {
   LinearKernel kernel;

@@ -14,9 +14,23 @@ template <typename T>
 FASTINF_DEVICE float look_up(const Lookup& lookup, int64_t token, int width, int column) {
   const int64_t id = lookup.ids ? lookup.ids[token] : token;
   if (id < 0 || id >= lookup.rows) return NAN;
-  if (lookup.table.encoding == Encoding::kPlain)
-    return to_float(row_of<T>(lookup.table, id)[column]);
-  return round_to<T>(WeightRow<T, Encoding::kInt8>(lookup.table, width, id)[column]);
+  using enum Encoding;
+  const Weight& table = lookup.table;
+  switch (table.encoding) {
+    case kPlain:
+      break;
+    case kInt8:
+      return round_to<T>(WeightRow<T, kInt8>(table, width, id)[column]);
+    case kInt4:
+      return round_to<T>(WeightRow<T, kInt4>(table, width, id)[column]);
+    case kInt8Grouped:
+      return round_to<T>(WeightRow<T, kInt8Grouped>(table, width, id)[column]);
+    case kInt4Fp16:
+      return round_to<T>(WeightRow<T, kInt4Fp16>(table, width, id)[column]);
+    case kMxfp4:
+      return round_to<T>(WeightRow<T, kMxfp4>(table, width, id)[column]);
+  }
+  return to_float(row_of<T>(table, id)[column]);
 }
 
 template <typename T>

@@ -31,7 +31,11 @@ void launch_clamped_gate(const ExpertsArgs& args, const Choice* choices, const M
 void launch_combine(const ExpertsArgs& args, const Choice* choices, const Matrix& results,
                     const Context& context);
 
+ScratchSize lora_scratch(const LoraArgs& args);
+void launch_lora(LoraArgs args, const Context& context);
+
 void launch_scale(const ScaleArgs& args, const Context& context);
+void launch_gather(const GatherArgs& args, const Context& context);
 
 ScratchSize delta_rule_scratch(const DeltaRuleArgs& args);
 void launch_delta_rule(const DeltaRuleArgs& args, const Context& context);
@@ -69,8 +73,12 @@ void with_half_dtype(DType dtype, Body&& body) {
 // Calls `body.operator()<encoding>()`, for a weight that is not plain.
 template <typename Body>
 void with_codes(const Weight& weight, Body&& body) {
-  if (weight.encoding == Encoding::kInt8) return body.template operator()<Encoding::kInt8>();
-  body.template operator()<Encoding::kInt4>();
+  using enum Encoding;
+  if (weight.encoding == kInt8) return body.template operator()<kInt8>();
+  if (weight.encoding == kInt8Grouped) return body.template operator()<kInt8Grouped>();
+  if (weight.encoding == kInt4Fp16) return body.template operator()<kInt4Fp16>();
+  if (weight.encoding == kMxfp4) return body.template operator()<kMxfp4>();
+  body.template operator()<kInt4>();
 }
 
 // The same for any weight.

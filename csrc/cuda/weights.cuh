@@ -56,43 +56,110 @@ struct Codes<T, Encoding::kInt8> {
 };
 
 template <typename T>
-struct Codes<T, Encoding::kInt4> {
-  static constexpr int kColumns = kGroupColumns;
-  static constexpr float kRaise = 128;
-  Chunk bits;
-  uint32_t group;  // a GroupScale
+struct Codes<T, Encoding::kInt8Grouped> : Codes<T, Encoding::kInt8> {
+  uint32_t group;  // a Float16, in the lower half
 
-  FASTINF_DEVICE float scale() const { return ptx::as_float(group << 16); }
-  FASTINF_DEVICE float offset() const { return ptx::as_float(group & 0xffff0000); }
+  FASTINF_DEVICE float scale() const { return ptx::f16_to_float(static_cast<uint16_t>(group)); }
 
-  // kRaise + code.
-  FASTINF_DEVICE float raised(int column) const {
-    const int shift = int4_shift(column);
-    const uint32_t bytes = bits.word[column / 8] >> shift % 8 & 0x0f0f0f0f;
-    return ptx::as_float(ptx::permute_bytes(bytes, 0x43000000, 0x7044 + (shift / 8 << 8)));
-  }
-
-  // In float16 the last place of 128 is worth an eighth. The larger scale that makes up for it
-  // stays clear of the subnormals, where it would lose bits, as long as the weights do.
   FASTINF_DEVICE Chunk halves(int piece) const {
-    constexpr bool kFloat16 = std::is_same_v<T, Float16>;
-    constexpr uint32_t k128 = kFloat16 ? 0x58005800 : 0x43004300, kNegative = 0x80008000;
-    const uint32_t both = kFloat16 ? pack_pair<T>(8 * scale(), offset()) : group;
-    const uint32_t scales = ptx::permute_bytes(both, 0, 0x1010);
-    const uint32_t offsets = ptx::permute_bytes(both, 0, 0x3232);
-    Chunk result;
+    const uint32_t scales = std::is_same_v<T, Float16> ? ptx::permute_bytes(group, 0, 0x1010)
+                                                       : pack_pair<T>(scale(), scale());
+    Chunk result = Codes<T, Encoding::kInt8>::halves(piece);
 #pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      const uint32_t raised = ptx::and_or(bits.word[piece] >> int4_shift(2 * pair), 0xf000f, k128);
-      const uint32_t codes = fma_pairs<T>(raised, kOnes<T>, k128 | kNegative);
-      result.word[pair] = fma_pairs<T>(codes, scales, offsets);
-    }
+    for (uint32_t& pair : result.word) pair = fma_pairs<T>(pair, scales, 0);
     return result;
   }
 };
 
 template <typename T, Encoding kEncoding>
+  requires(has_nibbles(kEncoding))
+struct Codes<T, kEncoding> {
+  static constexpr int kColumns = kGroupColumns;
+  static constexpr float kRaise = 128;
+  static constexpr int kMiddle = kEncoding == Encoding::kMxfp4 ? 12 : 8;  // of the levels
+  Chunk bits;
+  uint32_t group;  // a GroupScale
+
+  FASTINF_DEVICE float scale() const { return number(group & 0xffff); }
+  FASTINF_DEVICE float offset() const { return number(group >> 16); }
+
+  // kRaise + level.
+  FASTINF_DEVICE float raised(int column) const {
+    const uint32_t word = bits.word[column / 8];
+    const int shift = int4_shift(column);
+    if constexpr (kEncoding == Encoding::kMxfp4) {
+      return raise(levels(word >> shift / 16 * 16), shift % 16 / 4);
+    } else {
+      return raise(word >> shift % 8 & 0x0f0f0f0f, shift / 8);
+    }
+  }
+
+  // In float16 the last place of 128 is worth an eighth. The larger scale that makes up for it
+  // stays clear of the subnormals, where it would lose bits, as long as the weights do.
+  //
+  // Where a scale has to be rounded to T, levels count from the middle. Its error is then a share
+  // of the weight, and not of the whole grid.
+  FASTINF_DEVICE Chunk halves(int piece) const {
+    constexpr bool kFloat16 = std::is_same_v<T, Float16>;
+    constexpr int kZero = kEncoding == Encoding::kInt4Fp16 && !kFloat16 ? kMiddle : 0;
+    constexpr uint32_t k128 = kFloat16 ? 0x58005800 : 0x43004300, kNegative = 0x80008000;
+    const uint32_t both = kFloat16    ? pack_pair<T>(8 * scale(), offset())
+                          : kZero > 0 ? pack_pair<T>(scale(), fmaf(kZero, scale(), offset()))
+                                      : group;
+    const uint32_t scales = ptx::permute_bytes(both, 0, 0x1010);
+    const uint32_t offsets = ptx::permute_bytes(both, 0, 0x3232);
+    Chunk result;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      const uint32_t raised = raise_pair(bits.word[piece], pair, k128);
+      const uint32_t codes = fma_pairs<T>(raised, kOnes<T>, k128 | kNegative | kZero * 0x10001);
+      result.word[pair] = fma_pairs<T>(codes, scales, offsets);
+    }
+    return result;
+  }
+
+ private:
+  static FASTINF_DEVICE float number(uint32_t half) {
+    return kEncoding == Encoding::kInt4Fp16 ? ptx::f16_to_float(static_cast<uint16_t>(half))
+                                            : ptx::as_float(half << 16);
+  }
+
+  static FASTINF_DEVICE float raise(uint32_t bytes, int index) {
+    return ptx::as_float(ptx::permute_bytes(bytes, 0x43000000, 0x7044 + (index << 8)));
+  }
+
+  static FASTINF_DEVICE uint32_t raise_pair(uint32_t word, int pair, uint32_t exponents) {
+    if constexpr (kEncoding == Encoding::kMxfp4) {
+      const uint32_t both =
+          ptx::permute_bytes(levels(word), levels(word >> 16), 0x400 + 0x101 * pair);
+      return ptx::and_or(both, 0x1f001f, exponents);
+    } else {
+      return ptx::and_or(word >> int4_shift(2 * pair), 0xf000f, exponents);
+    }
+  }
+
+  // The levels of the four lowest codes, as bytes. A permutation looks up eight entries: the
+  // positive half of the table, which the other half mirrors. The signs pick between the two.
+  static FASTINF_DEVICE uint32_t levels(uint32_t codes) {
+    const uint32_t positive = ptx::permute_bytes(kLevelWord<0>, kLevelWord<4>, codes & 0x7777);
+    const uint32_t negative = 2 * kMiddle * 0x01010101 - positive;
+    return ptx::permute_bytes(positive, negative, ptx::and_or(codes >> 1, 0x4444, 0x3210));
+  }
+
+  template <int kFirst>
+  static constexpr uint32_t kLevelWord =
+      kMxfp4Levels[kFirst] | kMxfp4Levels[kFirst + 1] << 8 | kMxfp4Levels[kFirst + 2] << 16 |
+      kMxfp4Levels[kFirst + 3] << 24;
+};
+
+template <typename T, Encoding kEncoding>
 class WeightRow {
+  static constexpr bool kNibbles = has_nibbles(kEncoding);
+  static constexpr bool kGroupedBytes = kEncoding == Encoding::kInt8Grouped;
+  static constexpr bool kGrouped = kNibbles || kGroupedBytes;
+  using Element = std::conditional_t<kEncoding == Encoding::kPlain, T, int8_t>;
+  using Scale = std::conditional_t<kGroupedBytes, uint16_t, uint32_t>;
+
  public:
   using Loaded = Codes<T, kEncoding>;
 
@@ -100,9 +167,9 @@ class WeightRow {
 
   FASTINF_DEVICE WeightRow(const Weight& weight, int depth, int row)
       : stride_(weight.stride),
-        scales_stride_(kInt4 ? (depth + kGroupColumns - 1u) / kGroupColumns : 1),
+        scales_stride_(scales_in(depth)),
         data_(row_of<Element>(weight, static_cast<unsigned>(row))),
-        scales_(static_cast<const uint32_t*>(weight.scales) +
+        scales_(static_cast<const Scale*>(weight.scales) +
                 uint64_t{scales_stride_} * static_cast<unsigned>(row)) {}
 
   // Moves to the next row, which is cheaper than finding it.
@@ -115,34 +182,31 @@ class WeightRow {
     return row;
   }
 
-  // Counts columns from `column` on, which is a multiple of Loaded::kColumns.
+  // Counts columns from `column` on, which is a multiple of Loaded::kColumns. If that is inside a
+  // group, later columns must be multiples of kGroupColumns.
   FASTINF_DEVICE void skip(unsigned column) {
-    data_ += kInt4 ? column / 2 : column;
-    if (kInt4) scales_ += column / kGroupColumns;
+    data_ += kNibbles ? column / 2 : column;
+    if (kGrouped) scales_ += column / kGroupColumns;
   }
 
   FASTINF_DEVICE const void* address(unsigned column) const {
-    return data_ + (kInt4 ? column / 2 : column);
+    return data_ + (kNibbles ? column / 2 : column);
   }
 
-  // Of the GroupScale, for int4.
-  FASTINF_DEVICE const uint32_t* scale_address(unsigned column) const {
-    return scales_ + column / kGroupColumns;
+  // The aligned word that holds the first column's scale.
+  FASTINF_DEVICE const uint32_t* scale_word() const {
+    const uintptr_t lead = kGroupedBytes ? reinterpret_cast<uintptr_t>(scales_) / 2 % 2 : 0;
+    return reinterpret_cast<const uint32_t*>(scales_ - lead);
   }
 
   // `column` is a multiple of Loaded::kColumns.
   FASTINF_DEVICE Loaded load(unsigned column) const {
-    const Chunk bits = ptx::load_streaming(address(column));
-    if constexpr (kInt4) {
-      return {bits, *scale_address(column)};
-    } else {
-      return {bits};
-    }
+    return with_scale(ptx::load_streaming(address(column)), column);
   }
 
   FASTINF_DEVICE void prefetch(unsigned column) const {
     ptx::prefetch_l2(address(column));
-    if constexpr (kInt4) ptx::prefetch_l2(scale_address(column));
+    if constexpr (kGrouped) ptx::prefetch_l2(scales_ + column / kGroupColumns);
   }
 
   // What is common to the row. Kernels apply it to their sums.
@@ -154,41 +218,54 @@ class WeightRow {
   FASTINF_DEVICE float operator[](unsigned column) const {
     if constexpr (kEncoding == Encoding::kPlain) {
       return to_float(data_[column]);
-    } else if constexpr (kInt4) {
+    } else if constexpr (kNibbles) {
       const uint32_t word = reinterpret_cast<const uint32_t*>(data_)[column / 8];
-      const Loaded codes{{word >> int4_shift(column % 8)}, *scale_address(column)};
-      return fmaf(codes.raised(0) - Loaded::kRaise, codes.scale(), codes.offset());
+      return value(with_scale({word >> int4_shift(column % 8)}, column), 0);
     } else {
-      return data_[column] * scale();
+      return value(with_scale({static_cast<uint32_t>(data_[column])}, column), 0);
     }
   }
 
   // The eight from a multiple of eight, for codes only.
   FASTINF_DEVICE Floats<8> eight(unsigned column) const {
-    Loaded codes{};
-    if constexpr (kInt4) {
-      codes = {{*static_cast<const uint32_t*>(address(column))}, *scale_address(column)};
-    } else {
-      const uint64_t bytes = *static_cast<const uint64_t*>(address(column));
-      codes = {{static_cast<uint32_t>(bytes), static_cast<uint32_t>(bytes >> 32)}};
-    }
+    using Bits = std::conditional_t<kNibbles, uint32_t, uint64_t>;
+    const uint64_t bits = *static_cast<const Bits*>(address(column));
+    const Loaded codes =
+        with_scale({static_cast<uint32_t>(bits), static_cast<uint32_t>(bits >> 32)}, column);
     Floats<8> values;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      values[i] = (codes.raised(i) - Loaded::kRaise) * scale();
-      if constexpr (kInt4) values[i] = fmaf(values[i], codes.scale(), codes.offset());
-    }
+    for (int i = 0; i < 8; ++i) values[i] = value(codes, i);
     return values;
   }
 
  private:
-  static constexpr bool kInt4 = kEncoding == Encoding::kInt4;
-  using Element = std::conditional_t<kEncoding == Encoding::kPlain, T, int8_t>;
+  static FASTINF_DEVICE unsigned scales_in(unsigned depth) {
+    constexpr unsigned kStep = kGroupedBytes ? 2 : 1, kColumns = kStep * kGroupColumns;
+    return kGrouped ? (depth + kColumns - 1) / kColumns * kStep : 1;
+  }
+
+  FASTINF_DEVICE Loaded with_scale(Chunk bits, unsigned column) const {
+    Loaded codes;
+    codes.bits = bits;
+    if constexpr (kGrouped) codes.group = scales_[column / kGroupColumns];
+    return codes;
+  }
+
+  FASTINF_DEVICE float value(const Loaded& codes, int column) const {
+    const float level = codes.raised(column) - Loaded::kRaise;
+    if constexpr (kNibbles) {
+      return fmaf(level, codes.scale(), codes.offset());
+    } else if constexpr (kGroupedBytes) {
+      return level * codes.scale();
+    } else {
+      return level * scale();
+    }
+  }
 
   int64_t stride_;
   unsigned scales_stride_;
   const Element* data_;
-  const uint32_t* scales_;
+  const Scale* scales_;
 };
 
 }  // namespace fastinf::cuda

@@ -13,7 +13,9 @@
 #include "ops/attention.h"
 #include "ops/delta_rule.h"
 #include "ops/experts.h"
+#include "ops/gather.h"
 #include "ops/linear.h"
+#include "ops/lora.h"
 #include "ops/norm.h"
 #include "ops/sample.h"
 #include "ops/scale.h"
@@ -23,7 +25,7 @@ namespace fastinf {
 
 using Op = std::variant<NormArgs, LinearArgs, EpilogueArgs, ScaleArgs, AttentionArgs,
                         RotaryTableArgs, EmbedArgs, AdvanceArgs, QuantizeArgs, DequantizeArgs,
-                        ExpertsArgs, DeltaRuleArgs, SampleArgs, LogprobsArgs>;
+                        ExpertsArgs, DeltaRuleArgs, SampleArgs, LogprobsArgs, LoraArgs, GatherArgs>;
 
 struct Device {
   enum class Kind { kCpu, kCuda } kind;

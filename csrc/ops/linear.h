@@ -14,12 +14,14 @@ struct Epilogue {
   const void* bias = nullptr;  // optional
   Activation activation = Activation::kNone;
   bool gated = false;
-  Matrix residual;  // optional; may be the very same matrix as the output
+  Matrix residual;          // optional; may be the very same matrix as the output
+  int64_t bias_stride = 0;  // unless it is 0, each token has a bias of its own, as from lora.h
 };
 
 // out = epilogue(norm(x) @ weight^T), with `weight` as [features or 2 * features, depth].
-// A back end may round a quantised weight to the dtype. With such a weight, the CPU may also round
-// norm(x) to integers with shared scales: 8 bits in each group, or for int8 perhaps 16 bits.
+// A back end may round a quantised weight, and its group's scale, to the dtype. With such a weight,
+// the CPU may also round norm(x) to integers with shared scales: 8 bits in each group, or for 8-bit
+// codes perhaps 16 bits.
 struct LinearArgs {
   DType dtype;
   int64_t tokens, features, depth;

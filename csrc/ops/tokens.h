@@ -9,7 +9,7 @@ namespace fastinf {
 // Row `ids[t]` of a table, or row t where there are no ids. An id outside the table reads nothing
 // and gives NaN; callers refuse such ids beforehand.
 struct Lookup {
-  Weight table;  // plain or int8; the latter is rounded to the dtype as it is read
+  Weight table;  // codes are rounded to the dtype as they are read
   int64_t rows = 0;
   const int64_t* ids = nullptr;
 };

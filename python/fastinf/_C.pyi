@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 _Norm = tuple[str, Tensor | None, Tensor | None, float]
-_Weight = Tensor | tuple[Tensor, Tensor, int]
+_Weight = Tensor | tuple[Tensor, Tensor, int, str]
 
 class Recording:
     def replay(self, stream: int, /) -> None: ...
@@ -133,6 +133,18 @@ class Queue:
         slots: Tensor | None,
         /,
     ) -> None: ...
+    def lora(
+        self,
+        out: Tensor,
+        x: Tensor,
+        norm: _Norm | None,
+        bias: Tensor | None,
+        terms: Tensor,
+        ranks: int,
+        adapters: Tensor | None,
+        /,
+    ) -> None: ...
+    def gather(self, out: Tensor, x: Tensor, order: Tensor, /) -> None: ...
     def quantize(self, out: _Weight, x: Tensor, /) -> None: ...
     def dequantize(self, out: Tensor, weight: _Weight, /) -> None: ...
     def scale(

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 import torch.nn.functional as F
 
-from fastinf.kernels.weight import GROUP, QuantizedMatrix
+from fastinf.kernels.weight import GROUP, QuantizedMatrix, bits_of
 
 # In units of the dtype's epsilon times the largest value. In float32 the order of a long sum and
 # the last bit of an exponential show, while a 16-bit result has little error but its own rounding.
@@ -60,10 +60,10 @@ def stock_and_exact_with_weights(rig, function, **operands):
         return function(**{name: copied(plain[name], dtype == torch.float64) for name in plain})
 
     encodings = {
-        value.encoding for value in operands.values() if isinstance(value, QuantizedMatrix)
+        bits_of(value.encoding) for value in operands.values() if isinstance(value, QuantizedMatrix)
     }
-    rounded = _to_8_bits if "int4" in encodings else _to_16_bits
-    if encodings == {"int8"} and rig.has_byte_dots and len(operands["x"]) > 4:
+    rounded = _to_8_bits if 4 in encodings else _to_16_bits
+    if encodings == {8} and rig.has_byte_dots and len(operands["x"]) > 4:
         rounded = _to_either
     rounding = RoundedActivations(rounded)
     with rounding if encodings and rig.rounds_activations else nullcontext():

@@ -7,7 +7,7 @@ import torch
 
 from fastinf.kernels.backends import backend_for
 from fastinf.kernels.launch import Kernels, record
-from fastinf.kernels.weight import GROUP, QuantizedMatrix
+from fastinf.kernels.weight import GROUP, QuantizedMatrix, bits_of
 from fastinf.ops import Norm
 from ops.accuracy import assert_same_bits
 
@@ -24,7 +24,7 @@ ACTIVATIONS = ["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
 def input_bits(encoding, device):
     """The fewest bits to which a product with such weights may round its input."""
     has_byte_dots = backend_for(device).name.removeprefix("cpu-") in WITH_BYTE_DOTS
-    return 8 if encoding == "int4" or has_byte_dots else 16
+    return 8 if bits_of(encoding) == 4 or has_byte_dots else 16
 
 
 class Rig:
@@ -59,10 +59,16 @@ class Rig:
             codes = torch.randint(-127, 128, (rows, groups * GROUP), dtype=torch.int8)
             codes[:, depth::2] = -128
             scales = (0.5 + torch.rand(rows)) * std / 73
+        elif encoding == "int8_grouped":
+            codes = torch.randint(-128, 128, (rows, groups * GROUP), dtype=torch.int8)
+            scales = ((0.5 + torch.rand(rows, groups + groups % 2)) * std / 73).half()
+            scales[:, groups:] = torch.nan
         else:
             codes = torch.randint(256, (rows, groups * GROUP // 2), dtype=torch.uint8)
             steps = (0.5 + torch.rand(rows, groups)) * std / 4.6
-            scales = torch.stack([steps, steps * (torch.randn(rows, groups) - 7.5)], -1).bfloat16()
+            zero_points = torch.randn(rows, groups) + (12 if encoding == "mxfp4" else 7.5)
+            scales = torch.stack([steps, -steps * zero_points], -1)
+            scales = scales.half() if encoding == "int4_fp16" else scales.bfloat16()
         return self.place_quantized(name, QuantizedMatrix(codes, scales, depth, encoding))
 
     def place_quantized(self, name, weight):

@@ -1,4 +1,4 @@
-"""Linear, embed and dequantize on int8 and int4 weights."""
+"""Linear, embed and dequantize on weights of every encoding."""
 
 import random
 import re
@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastinf.kernels.launch import DTYPES, Kernels
-from fastinf.kernels.weight import ENCODINGS, GROUP, QuantizedMatrix, pack_int4
+from fastinf.kernels.weight import ENCODINGS, GROUP, QuantizedMatrix, bits_of, pack_int4
 from ops.accuracy import assert_same_bits
 from ops.cases import check_linear
 from ops.rig import ACTIVATIONS, LAYOUTS, NORM_KINDS, VIEWS, Rig
@@ -30,6 +30,7 @@ SHAPES = [
     *[(1, 9, 1), (1, 13, 301), (3, 5, 7), (70, 35, 19)],
     *[(1, 11, 16424), (1, 2100, 32)],
 ]
+EXTREME_CODES = {"int8": (127, -127), "int8_grouped": (127, -128), "mxfp4": (0x77, 0xFF)}
 
 kernels = pytest.mark.parametrize("shape", KERNELS.values(), ids=KERNELS)
 pytestmark = pytest.mark.parametrize("encoding", ENCODINGS)
@@ -41,11 +42,15 @@ def whole_weight(rig, rows, depth, encoding):
     if encoding == "int8":
         codes = torch.randint(-127, 128, (rows, groups * GROUP), dtype=torch.int8)
         scales = 2.0 ** torch.randint(-8, -5, (rows,))
+    elif encoding == "int8_grouped":
+        codes = torch.randint(-128, 128, (rows, groups * GROUP), dtype=torch.int8)
+        scales = (2.0 ** torch.randint(-8, -5, (rows, groups + groups % 2))).half()
     else:
         codes = pack_int4(torch.randint(16, (rows, groups * GROUP), dtype=torch.uint8))
         steps = 2.0 ** torch.randint(-7, -4, (rows, groups))
         zero_points = torch.randint(-4, 36, (rows, groups)) / 2
-        scales = torch.stack([steps, -zero_points * steps], -1).bfloat16()
+        scales = torch.stack([steps, -zero_points * steps], -1)
+        scales = scales.half() if encoding == "int4_fp16" else scales.bfloat16()
     return rig.place_quantized("weight", QuantizedMatrix(codes, scales, depth, encoding))
 
 
@@ -87,7 +92,7 @@ def test_the_largest_codes_and_inputs_do_not_saturate(backend, encoding, tokens)
     x, out = rig.place("x", torch.full((tokens, 64), 127)), rig.output("out", tokens, 8)
     x[1::2] = -127
     weight = whole_weight(rig, 8, 64, encoding)
-    weight.codes[:4], weight.codes[4:] = (127, -127) if encoding == "int8" else (255, 0)
+    weight.codes[:4], weight.codes[4:] = EXTREME_CODES.get(encoding, (255, 0))
     rig.run(lambda ops: ops.linear(out, x, weight), out)
     assert torch.equal(out, (x.double() @ weight.values(torch.float64).T).bfloat16())
 
@@ -139,6 +144,21 @@ def test_zeros_stay_zero_and_what_is_not_finite_spoils_its_own_token(backend, en
         assert not out[:-1][:1].any()
 
 
+@kernels
+@pytest.mark.width_independent
+def test_columns_may_lie_in_another_order(backend, encoding, shape):
+    tokens, features, depth = shape
+    rig = Rig(backend, torch.float16)
+    order = torch.randperm(depth, dtype=torch.int32, device=rig.device)
+    x = rig.place("x", whole_activations(tokens, depth).to(rig.device)[:, order.argsort()])
+    weight = replace(whole_weight(rig, features, depth, encoding), order=order)
+    out, values = rig.output("out", tokens, features), rig.output("values", features, depth)
+    rig.run(lambda ops: ops.linear(out, x, weight), out)
+    assert torch.equal(out, (x.double() @ weight.values(torch.float64).T).half())
+    Kernels(rig.device).dequantize(values, weight)
+    assert torch.equal(values[:, order], replace(weight, order=None).values(torch.float16))
+
+
 def test_no_depth_leaves_the_epilogue(backend, encoding):
     rig = Rig(backend, torch.float16, "strided")
     check_linear(rig, 3, 9, 0, encoding=encoding, norm="rms", **FUSED)
@@ -171,7 +191,7 @@ def test_dequantize(backend, dtype, encoding, layout):
         rig = Rig(backend, dtype, layout)
         weight, out = rig.weight("weight", rows, depth, encoding), rig.output("out", rows, depth)
         rig.run(lambda ops, operands=(out, weight): ops.dequantize(*operands), out)
-        # A code times a bfloat16 is exact in float32, so fusing the addition changes nothing.
+        # A code times a 16-bit scale is exact in float32, so fusing the addition changes nothing.
         assert_same_bits(out, weight.values(dtype))
 
 
@@ -186,10 +206,6 @@ def test_embed(backend, dtype, encoding, layout):
         def launch(ops, operands=(out, words, ids), places=places):
             ops.embed(*operands, scale=3.25, positions=places)
 
-        if encoding == "int4":
-            with pytest.raises(ValueError, match="words cannot be int4"):
-                rig.run(launch, out)
-            return
         rig.run(launch, out)
         assert_same_bits(out[:4], words.values(dtype)[ids[:4]] * 3.25 + places[:4])
         assert out[4:].isnan().all()
@@ -199,14 +215,15 @@ def test_a_malformed_weight_is_named(device, encoding):
     x, out = torch.ones(2, 40, device=device), torch.empty(2, 6, device=device)
     good = QuantizedMatrix.empty(6, 40, encoding, device)
     width = good.codes.size(1)
+    kind = "int8" if bits_of(encoding) == 8 else "uint8"
     roomy = good.codes.new_empty(6, width + 16)
     for changes, error, message in [
         ({"depth": 41}, ValueError, "weight has 41 columns, expected 40"),
         ({"codes": roomy}, ValueError, f"[6, {width + 16}], expected [any, {width}]"),
         ({"codes": roomy[:, 8:-8]}, ValueError, "16-byte boundaries"),
-        ({"codes": good.codes.short()}, TypeError, "weight has dtype int16, expected int8"),
+        ({"codes": good.codes.short()}, TypeError, f"dtype int16, expected {kind}"),
         ({"scales": good.scales[:5]}, ValueError, "scales has shape [5"),
-        ({"scales": good.scales.half()}, TypeError, "scales has dtype float16"),
+        ({"scales": good.scales.double()}, TypeError, "scales has dtype float64"),
         ({"scales": torch.cat([good.scales] * 2)[::2]}, ValueError, "pass a contiguous copy"),
     ]:
         with pytest.raises(error, match=re.escape(message)):

@@ -6,14 +6,13 @@ namespace fastinf::cpu::FASTINF_ISA {
 
 void dequantize(const DequantizeArgs& args) {
   const WeightLayout layout(args.weight, args.dtype, args.depth);
-  const bool int8 = args.weight.encoding == Encoding::kInt8;
+  const Encoding encoding = args.weight.encoding;
   with_dtype(args.dtype, [&]<typename T>() {
     parallel_rows(args.rows, args.depth, [&](int64_t index) {
       const WeightRow row = layout.at(index);
       T* out = row_of<T>(args.out, index);
-      for_lanes(args.depth, [&](int64_t i, int lanes) {
-        store(out + i, int8 ? load_int8(row, i) : load_int4(row, i), lanes);
-      });
+      for_lanes(args.depth,
+                [&](int64_t i, int lanes) { store(out + i, load_codes(encoding, row, i), lanes); });
     });
   });
 }

@@ -51,6 +51,13 @@ FASTINF_INLINE Vec token_factor(const PanelRow* panel, int r, int h) {
   return panel[kZips ? r % 2 : 0][h];
 }
 
+// For the sums at [r], the factor that the weight rows hold at `word`.
+FASTINF_INLINE Vec row_factor(const float* word, int r) {
+  const auto of = [&](int row) { return splat(word[row_place(row, kZips)]); };
+  if constexpr (!kZips) return of(r);
+  return kLaneIndex & 1 ? of(r | 1) : of(r & ~1);
+}
+
 // The sums of weight row r, with a token in each lane.
 template <int kHalves>
 FASTINF_INLINE Vec row_sums(const Vec (&sums)[kNR][kHalves], int r, int h) {

@@ -30,11 +30,12 @@ FASTINF_FLATTEN [[gnu::noinline]] void finish_rows(Matrix output, int64_t featur
                                                    const Epilogue& epilogue,
                                                    const Products& products) {
   const int64_t first = products.first_feature, whole = products.features / kLanes * kLanes;
-  const T* bias = static_cast<const T*>(epilogue.bias);
+  const Matrix biases{const_cast<void*>(epilogue.bias), epilogue.bias_stride};
   const bool gated = epilogue.gated;
   const auto for_rows = [&](int64_t begin, int64_t end, int lanes) {
     for (int64_t row = 0; row < products.tokens; ++row) {
       T* out = row_of<T>(output, products.first_token + row);
+      const T* bias = row_of<T>(biases, products.first_token + row);
       const T* residual = row_of<T>(epilogue.residual, products.first_token + row);
       const float* values = products.values + row * products.stride;
       const float* multiplied = products.multiplied + row * products.stride;

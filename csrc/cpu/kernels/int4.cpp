@@ -1,4 +1,4 @@
-// Products with int4 weights, as bytes.
+// Products with 4-bit codes, as bytes.
 //
 // Each group of a token is rounded to 8 bits with a scale of its own, and then contributes
 //   token scale * (weight scale * sum of codes' products + weight offset * sum of token's codes).
@@ -20,7 +20,7 @@ struct NibbleDot : ByteDot {
   FASTINF_INLINE static Ints total(Ints sum) { return sum; }
 };
 #else
-// A group's sums fit in 16 bits, so they are widened only once.
+// A group's sums fit in 16 bits, so they are widened only once: twice for MXFP4's larger levels.
 struct NibbleDot {
   using Sum = Pairs;
 
@@ -55,11 +55,19 @@ FASTINF_INLINE void deal(Vec (&values)[8]) {
 }
 
 // One step of a weight row.
+template <Encoding kEncoding>
 struct Step {
   FASTINF_INLINE Step(const char* codes, const char* scales) {
     const Bits both = in_register(load_as<Bits>(codes));
-    low = as<Ints>(both & 0x0f0f0f0f), high = as<Ints>(both >> 4 & 0x0f0f0f0f);
-    scale = load_spread<0>(scales), offset = load_spread<1>(scales);
+    low = levels_of<kEncoding>(as<Ints>(both & 0x0f0f0f0f));
+    high = levels_of<kEncoding>(as<Ints>(both >> 4 & 0x0f0f0f0f));
+    if constexpr (kEncoding == Encoding::kInt4Fp16) {
+      const Vec pairs = load_float16_pairs(scales);
+      scale = shuffle<Pick::even_twice>(pairs, pairs, LaneSequence{});
+      offset = shuffle<Pick::odd_twice>(pairs, pairs, LaneSequence{});
+    } else {
+      scale = load_spread<0>(scales), offset = load_spread<1>(scales);
+    }
   }
 
   Ints low, high;
@@ -79,7 +87,8 @@ struct LastStep {
   char codes[4 * kLanes] = {}, scales[kLanes] = {};
 };
 
-struct Int4 {
+// The tokens' side, which is the same for every 4-bit encoding.
+struct ByteTokens {
   static constexpr bool kEncodes = true;
   static constexpr int kStep = kStepGroups * kGroupColumns;
   static constexpr int kKC = kMaxKCWords / kStepWords * kStep, kDotColumns = 4096;
@@ -90,7 +99,7 @@ struct Int4 {
   }
 
   static void encode(float* words, const float* values, int columns) {
-    const float* end = words + Int4::words(columns);
+    const float* end = words + ByteTokens::words(columns);
     for (int i = 0; i < columns; i += kStep, words += kStepWords) {
       Vec x[8];
       Ints bits{};
@@ -125,6 +134,11 @@ struct Int4 {
     }
     for (; words < end; words += kLanes) store(words, Vec{});
   }
+};
+
+template <Encoding kEncoding>
+struct Int4 : ByteTokens {
+  using Step = FASTINF_ISA::Step<kEncoding>;
 
   template <int kStreams, int kTokens>
   FASTINF_FLATTEN [[gnu::noinline]] static void dot(const Dots& dots) {
@@ -193,6 +207,8 @@ struct Int4 {
   // The registers hold one group's integer sums, so the fp32 totals stay in memory.
   template <int kHalves>
   FASTINF_FLATTEN [[gnu::noinline]] static void multiply(const MicroTile& tile) {
+    constexpr bool kOverflows = kEncoding == Encoding::kMxfp4 && sizeof(NibbleDot::Sum{}[0]) == 2;
+    constexpr int kSummedWords = kOverflows ? kGroupLanes : 2 * kGroupLanes;
     PanelRow* totals = tile.totals;
     if (tile.first_kc_block) add_to_totals<kHalves>(tile, [](int, int) { return Vec{}; });
     const unsigned groups = ceil_div(tile.columns, kGroupColumns);
@@ -202,31 +218,41 @@ struct Int4 {
       const int first = g / kStepGroups * kStepWords + g % kStepGroups * kGroupLanes;
       const float* weights = tile.weights + first;
       const PanelRow* panel = tile.panel + first;
-      NibbleDot::Sum sums[kNR][kHalves] = {};
       FASTINF_UNROLL
-      for (int i = 0; i < 2 * kGroupLanes; ++i) {
-        const int k = i < kGroupLanes ? kLow + i : kHigh + i - kGroupLanes;
-        multiply_word<NibbleDot>(sums, weights + k, kWeightStride, panel[k]);
-      }
-      FASTINF_UNROLL
-      for (int r = 0; r < kNR; ++r) {
-        const float* factors = weights + r * kWeightStride + kFactors;
-        const Vec scale = splat(factors[0]), offset = splat(factors[1]);
+      for (int start = 0; start < 2 * kGroupLanes; start += kSummedWords) {
+        NibbleDot::Sum sums[kNR][kHalves] = {};
         FASTINF_UNROLL
-        for (int h = 0; h < kHalves; ++h) {
-          const Vec total = fma(offset, panel[kFactors + 1][h], totals[r][h]);
-          const Vec products = to_float(NibbleDot::total(sums[r][h]));
-          totals[r][h] = fma(products * scale, panel[kFactors][h], total);
+        for (int i = start; i < start + kSummedWords; ++i) {
+          const int k = i < kGroupLanes ? kLow + i : kHigh + i - kGroupLanes;
+          multiply_word<NibbleDot>(sums, weights + k, kWeightStride, panel[k]);
+        }
+        FASTINF_UNROLL
+        for (int r = 0; r < kNR; ++r) {
+          const float* factors = weights + r * kWeightStride + kFactors;
+          const Vec scale = splat(factors[0]), offset = splat(factors[1]);
+          FASTINF_UNROLL
+          for (int h = 0; h < kHalves; ++h) {
+            const Vec total =
+                start == 0 ? fma(offset, panel[kFactors + 1][h], totals[r][h]) : totals[r][h];
+            const Vec products = to_float(NibbleDot::total(sums[r][h]));
+            totals[r][h] = fma(products * scale, panel[kFactors][h], total);
+          }
         }
       }
     }
   }
 };
 
-constexpr LinearKernels kInt4Kernels{kLanes / 2, Gemv<Int4>::kernel(), Gemm<Int4>::kernel()};
+template <Encoding kEncoding>
+constexpr LinearKernels kInt4Kernels{kLanes / 2, Gemv<Int4<kEncoding>>::kernel(),
+                                     Gemm<Int4<kEncoding>>::kernel()};
 
 }  // namespace
 
-const LinearKernels& int4_kernels() { return kInt4Kernels; }
+const LinearKernels& int4_kernels(Encoding encoding) {
+  if (encoding == Encoding::kInt4Fp16) return kInt4Kernels<Encoding::kInt4Fp16>;
+  if (encoding == Encoding::kMxfp4) return kInt4Kernels<Encoding::kMxfp4>;
+  return kInt4Kernels<Encoding::kInt4>;
+}
 
 }  // namespace fastinf::cpu::FASTINF_ISA

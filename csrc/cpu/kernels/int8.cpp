@@ -3,7 +3,7 @@
 // Without VNNI, x86 multiplies pairs of int16 as fast as it does signed bytes, and twice as fast as
 // fp32. So a KC block of a token is rounded to 16 bits, with one power of two as its scale. That
 // adds little to the weights' own error, whatever outliers the token has. A packed row, of tokens
-// or of weights, holds the pairs of codes and then the scale.
+// or of weights, holds the pairs of codes and then the scale, or a scale for each group.
 //
 // With dot products of bytes, the GEMM is that of int8_bytes.h. The GEMV keeps its 16 bits, which
 // cost nothing while it waits for memory.
@@ -78,7 +78,8 @@ struct Int8 {
     });
   }
 
-  static void widen(float* words, WeightRow row, int columns) {
+  // Returns where the scales go.
+  FASTINF_INLINE static float* widen_codes(float* words, WeightRow row, int columns) {
     const int pairs = pairs_of(columns);
     for (int i = 0; i < pairs; i += kStep / 2) {
       FASTINF_UNROLL
@@ -86,7 +87,23 @@ struct Int8 {
         store_as(words + i + v, load_pairs(row.data + 2 * (i + v)));
       }
     }
-    words[pairs] = load_as<float>(row.scales);
+    return words + pairs;
+  }
+
+  static void widen(float* words, WeightRow row, int columns) {
+    *widen_codes(words, row, columns) = load_as<float>(row.scales);
+  }
+
+  template <int kHalves>
+  FASTINF_INLINE static void multiply_group(Ints (&sums)[kNR][kHalves], const float* weights,
+                                            const PanelRow* panel) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kStep / 2; ++i) {
+      const Pairs halves[] = {load_as<Pairs>(&panel[i][0]), load_as<Pairs>(&panel[i][1])};
+      for_tile<kHalves>([&](int r, int h) {
+        sums[r][h] = add_dot(sums[r][h], weights + r * kWeightStride + i, halves[h]);
+      });
+    }
   }
 
   template <int kHalves>
@@ -97,21 +114,85 @@ struct Int8 {
     Ints sums[kNR][kHalves] = {};
     for (int k = 0; k < pairs; k += kStep / 2, weights += kStep / 2, panel += kStep / 2) {
       tile.ahead.prefetch_at(2 * k);
-#pragma GCC unroll 4
-      for (int i = 0; i < kStep / 2; ++i) {
-        const Pairs halves[] = {load_as<Pairs>(&panel[i][0]), load_as<Pairs>(&panel[i][1])};
-        FASTINF_UNROLL
-        for (int r = 0; r < kNR; ++r) {
-          FASTINF_UNROLL
-          for (int h = 0; h < kHalves; ++h) {
-            sums[r][h] = add_dot(sums[r][h], weights + r * kWeightStride + i, halves[h]);
-          }
-        }
-      }
+      multiply_group(sums, weights, panel);
     }
     add_to_totals<kHalves>(tile, [&](int r, int h) {
       return to_float(sums[r][h]) * ((*panel)[h] * weights[r * kWeightStride]);
     });
+  }
+};
+
+// With a scale for each group, each group's integer sums go to fp32 totals.
+struct Int8Grouped : Int8 {
+  static constexpr int kGroupPairs = kGroupColumns / 2;
+
+  template <int kStreams, int kTokens>
+  FASTINF_FLATTEN [[gnu::noinline]] static void dot(const Dots& dots) {
+    const int64_t groups = ceil_div(dots.columns, kGroupColumns);
+    const auto token = [&](int t) { return dots.tokens + t * dots.token_stride; };
+    alignas(kCacheLine) float scales[kStreams][kDotColumns / kGroupColumns];
+    for (int s = 0; s < kStreams; ++s) {
+      const Float16* later = reinterpret_cast<const Float16*>(dots.rows[s].scales) + 2 * groups;
+      prefetch_row(later, groups);
+      widen_scales(scales[s], dots.rows[s], dots.columns);
+    }
+
+    Vec totals[kTokens][kStreams] = {};
+    for (int64_t g = 0, ahead = dots.ahead; g < groups; ++g) {
+      if (g % 2 == 0) {
+        FASTINF_UNROLL
+        for (int s = 0; s < kStreams; ++s) prefetch(dots.rows[s].data, ahead);
+        ahead += dots.step;
+      }
+      FASTINF_UNROLL
+      for (int s = 0; s < kStreams; ++s) {
+        Pairs codes[kGroupPairs / kLanes];
+        FASTINF_UNROLL
+        for (int v = 0; v < kGroupPairs / kLanes; ++v) {
+          codes[v] = load_pairs(dots.rows[s].data + g * kGroupColumns + 2 * v * kLanes);
+        }
+        const Vec scale = splat(scales[s][g]);
+        FASTINF_UNROLL
+        for (int t = 0; t < kTokens; ++t) {
+          const float* x = token(t) + g * kGroupPairs;
+          // Several tokens are read again for each stream, which is cheaper than spilling them.
+          if constexpr (kTokens > 1) asm volatile("" : "+r"(x));
+          Ints sum = dot_pairs(codes[0], load_as<Pairs>(x));
+          FASTINF_UNROLL
+          for (int v = 1; v < kGroupPairs / kLanes; ++v) {
+            sum = add_dot(sum, codes[v], load_as<Pairs>(x + v * kLanes));
+          }
+          totals[t][s] = fma(to_float(sum), scale, totals[t][s]);
+        }
+      }
+    }
+    add_totals<kTokens, kStreams>(
+        dots.sums, [&](int t, int s) { return totals[t][s] * token(t)[groups * kGroupPairs]; });
+  }
+
+  static void widen(float* words, WeightRow row, int columns) {
+    widen_scales(widen_codes(words, row, columns), row, columns);
+  }
+
+  // The registers hold one group's integer sums, so the fp32 totals stay in memory.
+  template <int kHalves>
+  FASTINF_FLATTEN [[gnu::noinline]] static void multiply(const MicroTile& tile) {
+    const int groups = ceil_div(tile.columns, kGroupColumns);
+    const float *weights = tile.weights, *scales = weights + groups * kGroupPairs;
+    const PanelRow* panel = tile.panel;
+    Vec totals[kNR][kHalves];
+    for_tile<kHalves>([&](int r, int h) { totals[r][h] = in_register(Vec{}); });
+    for (int g = 0; g < groups; ++g, weights += kGroupPairs, panel += kGroupPairs) {
+      tile.ahead.prefetch_at(g * kGroupColumns);
+      Ints sums[kNR][kHalves] = {};
+      multiply_group(sums, weights, panel);
+      asm("" : "+m"(totals));  // or GCC tries to keep them in registers too
+      for_tile<kHalves>([&](int r, int h) {
+        const Vec scale = splat(scales[r * kWeightStride + g]);
+        totals[r][h] = fma(to_float(sums[r][h]), scale, totals[r][h]);
+      });
+    }
+    add_to_totals<kHalves>(tile, [&](int r, int h) { return totals[r][h] * (*panel)[h]; });
   }
 };
 
@@ -155,16 +236,27 @@ struct Int8Split : Int8 {
   }
 };
 
-constexpr LinearKernels kInt8Kernels{kLanes, Gemv<Int8Split>::kernel(), Gemm<Int8Bytes>::kernel()};
-#elif FASTINF_BYTE_DOTS
-constexpr LinearKernels kInt8Kernels{3 * kLanes / 4, Gemv<Int8>::kernel(),
-                                     Gemm<Int8Bytes>::kernel()};
+using RowScaled = Int8Split;
 #else
-constexpr LinearKernels kInt8Kernels{kLanes, Gemv<Int8>::kernel(), Gemm<Int8>::kernel()};
+using RowScaled = Int8;
 #endif
+
+#if FASTINF_BYTE_DOTS
+constexpr int kGemvTokens = kLanes == 4 ? kLanes : 3 * kLanes / 4;
+constexpr LinearKernel kGemm = Gemm<Int8Bytes<false>>::kernel();
+constexpr LinearKernel kGroupedGemm = Gemm<Int8Bytes<true>>::kernel();
+#else
+constexpr int kGemvTokens = kLanes;
+constexpr LinearKernel kGemm = Gemm<Int8>::kernel(), kGroupedGemm = Gemm<Int8Grouped>::kernel();
+#endif
+
+constexpr LinearKernels kInt8Kernels{kGemvTokens, Gemv<RowScaled>::kernel(), kGemm};
+constexpr LinearKernels kGroupedKernels{kGemvTokens, Gemv<Int8Grouped>::kernel(), kGroupedGemm};
 
 }  // namespace
 
-const LinearKernels& int8_kernels() { return kInt8Kernels; }
+const LinearKernels& int8_kernels(Encoding encoding) {
+  return encoding == Encoding::kInt8 ? kInt8Kernels : kGroupedKernels;
+}
 
 }  // namespace fastinf::cpu::FASTINF_ISA

@@ -4,7 +4,7 @@
 // its group. Larger groups cost too much accuracy. A packed token has its codes, and then two words
 // for each group. The first is the scale. On x86 the second is where the group's sums start, which
 // cancels the offset that makes the weights unsigned; on Arm it is the scale again. A packed weight
-// row has its codes, and then its scale.
+// row has its codes, and then its scale or, if `kGrouped`, a scale for each group.
 #pragma once
 
 #include "cpu/kernels/dot_tile.h"
@@ -12,6 +12,7 @@
 #if FASTINF_BYTE_DOTS
 namespace fastinf::cpu::FASTINF_ISA {
 
+template <bool kGrouped>
 struct Int8Bytes {
   static constexpr bool kEncodes = true, kZipped = kZips;
   static constexpr int kStep = kGroupColumns, kKC = 1024;
@@ -75,7 +76,14 @@ struct Int8Bytes {
       __builtin_memcpy(&last, row.data + 4 * k, min<int>(kGroupColumns, sizeof(last)));
       copy(k, last);
     }
-    words[word_place(code_words(columns))] = load_as<float>(row.scales);
+    if constexpr (kGrouped) {
+      const Float16* scales = reinterpret_cast<const Float16*>(row.scales);
+      for_lanes(ceil_div(columns, kGroupColumns), [&](int64_t g, int lanes) {
+        store_words(words, code_words(columns) + g, as<Ints>(load(scales + g, lanes)));
+      });
+    } else {
+      words[word_place(code_words(columns))] = load_as<float>(row.scales);
+    }
   }
 
   // The registers hold one group's integer sums, so the fp32 totals stay in memory.
@@ -83,6 +91,7 @@ struct Int8Bytes {
   FASTINF_FLATTEN [[gnu::noinline]] static void multiply(const MicroTile& tile) {
     const float* weights = tile.weights;
     const PanelRow *panel = tile.panel, *factors = panel + code_words(tile.columns);
+    const float* scales = weights + word_place(code_words(tile.columns));
     Vec totals[kNR][kHalves];
     for_tile<kHalves>([&](int r, int h) { totals[r][h] = in_register(Vec{}); });
     const unsigned groups = ceil_div(tile.columns, kGroupColumns);
@@ -97,13 +106,15 @@ struct Int8Bytes {
       }
       asm("" : "+m"(totals));  // or GCC tries to keep them in registers too
       for_tile<kHalves>([&](int r, int h) {
-        totals[r][h] = fma(to_float(sums[r][h]), token_factor(factors, r, h), totals[r][h]);
+        Vec products = to_float(sums[r][h]);
+        if constexpr (kGrouped) products *= row_factor(scales + word_place(g), r);
+        totals[r][h] = fma(products, token_factor(factors, r, h), totals[r][h]);
       });
       weights += word_place(kGroupWords), panel += kGroupWords, factors += 2;
     }
-    const float* scales = tile.weights + word_place(code_words(tile.columns));
-    add_to_totals<kHalves>(
-        tile, [&](int r, int h) { return row_sums(totals, r, h) * scales[row_place(r, kZips)]; });
+    add_to_totals<kHalves>(tile, [&](int r, int h) {
+      return row_sums(totals, r, h) * (kGrouped ? 1 : scales[row_place(r, kZips)]);
+    });
   }
 };
 

@@ -90,7 +90,7 @@ FASTINF_INLINE Ints add_dot(Ints sum, const float* word, Pairs b) {
 #endif
 }
 
-// Each half of a lane is the sum of its two products: of bytes from 0 to 15 with signed bytes.
+// Each half of a lane is the sum of its two products: of bytes from 0 to 127 with signed bytes.
 FASTINF_INLINE Pairs dot_bytes(Ints nibbles, Ints bytes) {
 #if FASTINF_AVX512
   return as<Pairs>(_mm512_maddubs_epi16(as<__m512i>(nibbles), as<__m512i>(bytes)));
@@ -102,7 +102,7 @@ FASTINF_INLINE Pairs dot_bytes(Ints nibbles, Ints bytes) {
 #else
   using Unsigned = uint16_t __attribute__((vector_size(4 * kLanes)));
   const Pairs a = as<Pairs>(nibbles), even = as<Pairs>(as<Unsigned>(bytes) << 8) >> 8;
-  return (a & 15) * even + (a >> 8) * (as<Pairs>(bytes) >> 8);
+  return (a & 255) * even + (a >> 8) * (as<Pairs>(bytes) >> 8);
 #endif
 }
 
@@ -112,6 +112,40 @@ FASTINF_INLINE Ints add_halves(Pairs x) {
 #else
   return dot_pairs(x, Pairs{} + 1);
 #endif
+}
+
+// Replaces each byte, which is below 16, with that entry of the table.
+FASTINF_INLINE Ints look_up_bytes(const uint8_t (&table)[16], Ints bytes) {
+#if FASTINF_AVX512
+  const __m512i tables = _mm512_maskz_broadcast_i32x4(0xffff, load_as<__m128i>(table));
+  return as<Ints>(_mm512_shuffle_epi8(tables, as<__m512i>(bytes)));
+#elif FASTINF_AVX2
+  const __m256i tables = _mm256_broadcastsi128_si256(load_as<__m128i>(table));
+  return as<Ints>(_mm256_shuffle_epi8(tables, as<__m256i>(bytes)));
+#elif FASTINF_NEON
+  return as<Ints>(vqtbl1q_u8(load_as<uint8x16_t>(table), as<uint8x16_t>(bytes)));
+#else
+  uint8_t entries[sizeof(bytes)];
+  store_as(entries, bytes);
+  for (uint8_t& entry : entries) entry = table[entry];
+  return load_as<Ints>(entries);
+#endif
+}
+
+// Reads a pair of float16 for every four lanes, which get it twice.
+FASTINF_INLINE Vec load_float16_pairs(const char* from) {
+#if FASTINF_AVX512
+  const __m256i wide = _mm256_cvtepu32_epi64(load_as<__m128i>(from));
+  const auto twice = _mm256_shuffle_epi32(wide, 0xa0);
+#elif FASTINF_AVX2
+  const __m128i words = _mm_cvtsi64_si128(load_as<int64_t>(from));
+  const auto twice = _mm_unpacklo_epi32(words, words);
+#else
+  const auto twice = [&]<int... I>(std::integer_sequence<int, I...>) {
+    return Shorts{load_as<uint16_t>(from + I / 4 * 4 + I % 2 * 2)...};
+  }(LaneSequence{});
+#endif
+  return Format<Float16>::widen(as<Shorts>(twice));
 }
 
 // Reads a pair of bfloat16 for every four lanes, and gives each of them the one at `kIndex`.

@@ -9,8 +9,9 @@ namespace {
 constexpr int kMaxJobs = 64;
 
 const LinearKernels& kernels_for(const LinearArgs& args) {
-  if (args.weight.encoding == Encoding::kPlain) return plain_kernels(args.dtype);
-  return args.weight.encoding == Encoding::kInt8 ? int8_kernels() : int4_kernels();
+  const Encoding encoding = args.weight.encoding;
+  if (encoding == Encoding::kPlain) return plain_kernels(args.dtype);
+  return column_bits_of(encoding) == 8 ? int8_kernels(encoding) : int4_kernels(encoding);
 }
 
 const LinearKernel& kernel_for(const LinearArgs& args) {
@@ -25,6 +26,8 @@ LinearArgs restrict_to(LinearArgs args, const Segment& segment) {
   args.out = from_row(args.out, args.dtype, segment.first_token);
   args.x = from_row(args.x, args.dtype, segment.first_token);
   args.epilogue.residual = from_row(args.epilogue.residual, args.dtype, segment.first_token);
+  const Matrix biases{const_cast<void*>(args.epilogue.bias), args.epilogue.bias_stride};
+  args.epilogue.bias = from_row(biases, args.dtype, segment.first_token).data;
   args.weight.data = const_cast<char*>(row.data);
   args.weight.scales = row.scales;
   return args;

@@ -43,8 +43,8 @@ extern const LinearKernels kBfloat16Kernels;
 #endif
 
 const LinearKernels& plain_kernels(DType dtype);
-const LinearKernels& int8_kernels();
-const LinearKernels& int4_kernels();
+const LinearKernels& int8_kernels(Encoding encoding);
+const LinearKernels& int4_kernels(Encoding encoding);
 
 // A range of tokens, and which matrix multiplies them where the weight is a stack of experts.
 struct Segment {

@@ -2,7 +2,9 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/delta_rule.h"
 #include "cpu/kernels/experts.h"
+#include "cpu/kernels/gather.h"
 #include "cpu/kernels/linear.h"
+#include "cpu/kernels/lora.h"
 #include "cpu/kernels/norm.h"
 #include "cpu/kernels/quantize.h"
 #include "cpu/kernels/sample.h"
@@ -23,6 +25,7 @@ constinit const KernelTable kKernels{
     .logprobs = logprobs,
     .scale = scale,
     .delta_rule = delta_rule,
+    .gather = gather,
     .linear = linear,
     .linear_scratch = linear_scratch,
     .attention = attention,
@@ -31,6 +34,8 @@ constinit const KernelTable kKernels{
     .experts_scratch = experts_scratch,
     .sample = sample,
     .sample_scratch = sample_scratch,
+    .lora = lora,
+    .lora_scratch = lora_scratch,
 };
 
 }  // namespace fastinf::cpu::FASTINF_ISA

@@ -16,7 +16,8 @@ void embed_row(const EmbedArgs& args, int64_t token) {
     if (lookup.table.encoding == Encoding::kPlain) {
       return load(row_of<T>(lookup.table, id) + i, lanes);
     }
-    return round<T>(load_int8(WeightLayout(lookup.table, args.dtype, args.width).at(id), i));
+    const WeightRow row = WeightLayout(lookup.table, args.dtype, args.width).at(id);
+    return round<T>(load_codes(lookup.table.encoding, row, i));
   };
   // An empty table has no address, but its ids are all outside it.
   const auto given = [](const Lookup& lookup) { return lookup.table.data || lookup.ids; };

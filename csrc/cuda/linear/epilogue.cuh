@@ -34,9 +34,9 @@ class Outputs {
   Outputs() = default;
 
   FASTINF_DEVICE Outputs(const Epilogue& epilogue, int64_t features, int64_t token, int feature)
-      : bias_(load_optional<T, kSize>(epilogue.bias, feature)),
-        up_bias_(
-            load_optional<T, kSize>(epilogue.gated ? epilogue.bias : nullptr, features + feature)),
+      : bias_(load_optional<T, kSize>(epilogue.bias, token * epilogue.bias_stride + feature)),
+        up_bias_(load_optional<T, kSize>(epilogue.gated ? epilogue.bias : nullptr,
+                                         token * epilogue.bias_stride + features + feature)),
         residual_(load_optional<T, kSize>(epilogue.residual.data,
                                           token * epilogue.residual.stride + feature)) {}
 

@@ -1,4 +1,4 @@
-// One token times int8 or int4 weights, on CUDA cores, at the speed of memory.
+// One token times 8-bit or 4-bit codes, on CUDA cores, at the speed of memory.
 //
 // With so few bytes for each weight, instructions are scarce too, and the plain GEMV spends too
 // many on its inputs. Here a thread owns 32 columns: it normalises them once, keeps them as floats,
@@ -48,13 +48,16 @@ class Inputs {
   FASTINF_DEVICE float dot(const Loaded& codes, float sum) const {
     if constexpr (kEncoding == Encoding::kInt8) {
       return lowered_dot(codes, Loaded::kRaise, sum);
+    } else if constexpr (kEncoding == Encoding::kInt8Grouped) {
+      return fmaf(codes.scale(), lowered_dot(codes, Loaded::kRaise, 0), sum);
     } else {
       // Taking the raise off the sum, not off each code, saves a third of the work. It costs five
       // of a float's bits, which only a 16-bit result can spare.
-      constexpr float kMiddle = Loaded::kRaise + 8, kLower = sizeof(T) == 2 ? 0 : kMiddle;
+      constexpr float kMiddle = Loaded::kRaise + Loaded::kMiddle,
+                      kLower = sizeof(T) == 2 ? 0 : kMiddle;
       const float centred = lowered_dot(codes, kLower, (kLower - kMiddle) * total_);
       return fmaf(codes.scale(), centred,
-                  fmaf(fmaf(8, codes.scale(), codes.offset()), total_, sum));
+                  fmaf(fmaf(Loaded::kMiddle, codes.scale(), codes.offset()), total_, sum));
     }
   }
 
@@ -69,7 +72,7 @@ class Inputs {
 };
 
 template <typename T, Encoding kEncoding>
-__global__ void __launch_bounds__(kQuantizedGemvThreads)
+__global__ void __launch_bounds__(quantized_gemv_threads(kEncoding), 1)
     quantized_gemv_kernel(const Product args, int block_rows) {
   using Loaded = Codes<T, kEncoding>;
   constexpr int kPieces = kGroupColumns / Loaded::kColumns;

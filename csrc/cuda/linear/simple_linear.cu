@@ -13,7 +13,7 @@ namespace {
 constexpr int kWarps = 4, kTokens = kSimpleTokens;
 
 template <typename T, Encoding kEncoding>
-__global__ void __launch_bounds__(kWarps* kWarpSize) simple_linear_kernel(const Product args) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, 1) simple_linear_kernel(const Product args) {
   const int feature = blockIdx.x / args.tile_count * kWarps + warp_id();
   ptx::launch_dependents();
   ptx::wait_for_previous_kernel();

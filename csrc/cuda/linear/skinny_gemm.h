@@ -14,7 +14,7 @@ inline constexpr int kSkinnyWarps = 8, kSkinnyMaxRows = kSkinnyWarps * kBandRows
 inline constexpr int kSkinnyMaxTokens = 64, kSkinnyMaxStages = 6;
 
 // The most tokens whose norm a block can take on and still keep up with memory.
-constexpr int skinny_norm_tokens(Encoding encoding) { return encoding == Encoding::kInt4 ? 8 : 16; }
+constexpr int skinny_norm_tokens(Encoding encoding) { return has_nibbles(encoding) ? 8 : 16; }
 
 // The blocks that an SM's registers hold: two, but for the kernels that would then spill.
 constexpr int skinny_resident_blocks(int arch, Encoding encoding, int tokens) {
@@ -23,12 +23,13 @@ constexpr int skinny_resident_blocks(int arch, Encoding encoding, int tokens) {
 
 // The columns that a warp takes in one stage: 64 bytes of each row.
 constexpr int skinny_slice_depth(Encoding encoding) {
-  return encoding == Encoding::kPlain ? 32 : encoding == Encoding::kInt8 ? 64 : 128;
+  return encoding == Encoding::kPlain ? 32 : has_nibbles(encoding) ? 128 : 64;
 }
 
 // A stage's weights, with their scales.
 constexpr int skinny_weight_bytes(Encoding encoding) {
-  return kSkinnyWarps * kBandRows * (encoding == Encoding::kInt4 ? 80 : 64);
+  const bool grouped = encoding != Encoding::kPlain && encoding != Encoding::kInt8;
+  return kSkinnyWarps * kBandRows * (grouped ? 80 : 64);
 }
 
 // Those and its inputs, in a block of `rows` weight rows.

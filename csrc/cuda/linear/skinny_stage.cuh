@@ -15,7 +15,8 @@ inline constexpr int kLaneRows = kBandRows / 8;
 FASTINF_DEVICE int swizzled(int lane) { return lane ^ lane / 8; }
 
 // A lane's weights in a stage: for rows quad, quad + 8, ... of its band, chunk `slot` of its slice.
-// They lie as Chunk[kLaneRows][warps][lanes], and int4's scales behind them in the same order.
+// They lie as Chunk[kLaneRows][warps][lanes], and any groups' scales behind them in the same
+// order, a word for each chunk.
 template <typename T, Encoding kEncoding>
 class LaneWeights {
  public:
@@ -39,16 +40,16 @@ class LaneWeights {
       const auto row = next_.below(feature + (partner ? static_cast<int>(args_.features) : 0));
       const bool exists = valid && feature < features_left_;
       copy_or_zero(stage + place(r), row.address(0), exists);
-      if constexpr (kEncoding == Encoding::kInt4) {
-        copy_or_zero(scales(stage) + place(r), row.scale_address(0), exists);
-      }
+      if constexpr (kGrouped) copy_or_zero(scales(stage) + place(r), row.scale_word(), exists);
     }
     next_.skip(depth);
   }
 
   static FASTINF_DEVICE Codes<T, kEncoding> read(Chunk* stage, int r) {
     const Chunk bits = ptx::load_shared(stage + place(r));
-    if constexpr (kEncoding == Encoding::kInt4) {
+    if constexpr (kEncoding == Encoding::kInt8Grouped) {  // a word has both of a slice's scales
+      return {{bits}, scales(stage)[place(r)] >> quad_slot() / 2 * 16};
+    } else if constexpr (kGrouped) {
       return {bits, scales(stage)[place(r)]};
     } else {
       return {bits};
@@ -63,6 +64,8 @@ class LaneWeights {
   }
 
  private:
+  static constexpr bool kGrouped = kEncoding != Encoding::kPlain && kEncoding != Encoding::kInt8;
+
   static FASTINF_DEVICE int place(int r, int lane = lane_id()) {
     return r * kSkinnyThreads + warp_id() * kWarpSize + swizzled(lane);
   }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from fastinf.kernels.backends import MISDECODING, backend_for
+from fastinf.kernels.lora import LoraTable
 from fastinf.kernels.operands import (
     Activation,
     AttentionOptions,
@@ -46,6 +47,8 @@ class Kernels:
         self._device, self._recording = device, recording
         self._parts: list[_C.Recording | Callable[[], object]] = []
         self._scratch_sizes: list[int] = []
+        self._kept: list[object] = []  # what the kernels reach only through a table of addresses
+        self._temporaries: dict[object, Tensor] = {}
         allocate = partial(_allocate, device, self._scratch_sizes)
         self._queue = self._backend.queue(stream_handle(device), allocate, recording)
 
@@ -79,6 +82,14 @@ class Kernels:
         gated: bool = False,
         residual: Tensor | None = None,
     ) -> None:
+        """Writes ``epilogue(norm(x) @ weight.T)``. A 2-D `bias` has a row for each token."""
+        if isinstance(weight, QuantizedMatrix) and weight.order is not None:
+            if norm is not None:
+                x, raw = self._temporary("normed", x), x
+                self.norm(x, raw, norm)
+            x, raw = self._temporary("gathered", x), x
+            self.gather(x, raw, weight.order)
+            weight, norm = replace(weight, order=None), None
         if self._recording or not self._prefers_blas(x, weight):
             self._queue.linear(out, x, _native(weight), norm, bias, activation, gated, residual)
             return
@@ -112,6 +123,27 @@ class Kernels:
     ) -> None:
         self._queue.epilogue(out, products, bias, activation, gated, residual)
 
+    def lora(
+        self,
+        out: Tensor,
+        x: Tensor,
+        table: LoraTable,
+        adapters: Tensor | None = None,
+        *,
+        norm: Norm | None = None,
+        bias: Tensor | None = None,
+    ) -> None:
+        """Writes `bias` plus each token's low-rank update, as the bias of the `linear` to follow.
+
+        `adapters` has each token's index in the table. Without it, all take the first.
+        """
+        self._kept.append(table)
+        self._queue.lora(out, x, norm, bias, table.terms, table.ranks, adapters)
+
+    def gather(self, out: Tensor, x: Tensor, order: Tensor) -> None:
+        """Writes ``x[:, order]``."""
+        self._queue.gather(out, x, order)
+
     def scale(
         self,
         out: Tensor,
@@ -140,6 +172,10 @@ class Kernels:
     def dequantize(self, out: Tensor, weight: QuantizedMatrix) -> None:
         if self._backend in MISDECODING:
             self.call(lambda: out.copy_(weight.values(out.dtype)))
+        elif weight.order is not None:
+            stored = self._temporary("stored", out)
+            self.dequantize(stored, replace(weight, order=None))
+            self.gather(out, stored, weight.order.argsort().int())
         else:
             self._queue.dequantize(out, _native(weight))
 
@@ -273,6 +309,14 @@ class Kernels:
         else:
             function()
 
+    def _temporary(self, name: str, like: Tensor) -> Tensor:
+        """Returns a buffer that later calls with this name and shape reuse."""
+        key = name, like.shape, like.dtype
+        if key not in self._temporaries:
+            self._temporaries[key] = like.new_empty(like.shape)
+            self._scratch_sizes.append(like.nbytes)
+        return self._temporaries[key]
+
     def _finish_part(self) -> None:
         self._parts.append(self._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0"))
 
@@ -306,6 +350,7 @@ class Replay:
 
     _device: torch.device
     _parts: Sequence[_C.Recording | Callable[[], object]]
+    _kept: Sequence[object]
 
     def __call__(self) -> None:
         for part in self._parts:
@@ -331,7 +376,7 @@ def record(
     kernels = Kernels(device, recording=True, backend=backend)
     launch(kernels)
     kernels._finish_part()
-    return Replay(device, kernels._parts)
+    return Replay(device, kernels._parts, kernels._kept)
 
 
 def max_recorded_tokens(weight: Weight, dtype: torch.dtype) -> int:
@@ -356,7 +401,9 @@ def prefers_blas(
 
 def _native(weight: Weight | None) -> Any:
     if isinstance(weight, QuantizedMatrix):
-        return weight.codes, weight.scales, weight.depth
+        if weight.order is not None:
+            raise ValueError("only linear and dequantize take a weight with reordered columns")
+        return weight.codes, weight.scales, weight.depth, weight.encoding
     return weight
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fastinf.kernels import sampling
 from fastinf.kernels.cache import Integers, KvCache, read_lengths, token_indices
+from fastinf.kernels.lora import LoraTerm
 from fastinf.kernels.operands import (
     Activation,
     AttentionOptions,
@@ -371,3 +372,24 @@ def _append(
     cache.keys[page[cached:], :, slot[cached:]] = keys
     cache.values[page[cached:], :, slot[cached:]] = values
     return cache.keys[page, :, slot], cache.values[page, :, slot]
+
+
+def lora(
+    x: Tensor,
+    terms: Sequence[Sequence[LoraTerm]],
+    rows: int,
+    adapters: Tensor,
+    *,
+    norm: Norm | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """Returns `bias` plus the update of each token's adapter, computed as PEFT does."""
+    x = x if norm is None else normalize(x, norm)
+    out = x.new_zeros(len(x), rows) + (0 if bias is None else bias)
+    for index, own in enumerate(terms):
+        chosen = adapters == index
+        for a, b, scale, first in own:
+            wide = torch.promote_types(a.dtype, x.dtype)
+            update = x[chosen].to(wide) @ a.to(wide).T @ b.to(wide).T * scale
+            out[chosen, first : first + len(b)] += update.to(x.dtype)
+    return out

@@ -1,4 +1,4 @@
-"""A matrix as int8 or int4 codes, laid out as csrc/ops/weight.h says."""
+"""A matrix as 8-bit or 4-bit codes, laid out as csrc/ops/weight.h says."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,39 +7,55 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-Encoding = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4"]  # what `quantize=` makes
+Encoding = Literal[Quantization, "int8_grouped", "int4_fp16", "mxfp4"]
 
-ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)
+QUANTIZATIONS: tuple[Quantization, ...] = get_args(Quantization)
+ENCODINGS: tuple[Encoding, ...] = get_args(Encoding)  # in the order of csrc/ops/weight.h
 GROUP = 32
+
+# Twice the E2M1 number that each code spells, plus MXFP4_ZERO.
+MXFP4_LEVELS, MXFP4_ZERO = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12
 
 # The column, among eight, of each nibble of a little-endian word.
 _NIBBLE_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
 _COLUMN_NIBBLES = [_NIBBLE_COLUMNS.index(column) for column in range(8)]
 
 
+def bits_of(encoding: Encoding) -> int:
+    return 8 if encoding in ("int8", "int8_grouped") else 4
+
+
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
     """A [rows, depth] matrix. Its rows of codes are padded to whole groups of 32 columns.
 
-    int8 has int8 [rows, 32 * groups] codes and float32 [rows] scales. int4 has uint8
-    [rows, 16 * groups] codes and bfloat16 [rows, groups, 2] scales and offsets.
+    `empty` gives each encoding's dtypes and shapes. With an `order`, column j of the codes is
+    column ``order[j]`` of the matrix.
     """
 
     codes: Tensor
     scales: Tensor
     depth: int
     encoding: Encoding
+    order: Tensor | None = None  # int32 [depth]
 
     @classmethod
     def empty(
         cls, rows: int, depth: int, encoding: Encoding, device: torch.device
     ) -> "QuantizedMatrix":
         groups = -(-depth // GROUP)
-        if encoding == "int8":
-            codes = torch.empty(rows, groups * GROUP, dtype=torch.int8, device=device)
-            return cls(codes, codes.new_empty(rows, dtype=torch.float32), depth, encoding)
-        codes = torch.empty(rows, groups * GROUP // 2, dtype=torch.uint8, device=device)
-        return cls(codes, codes.new_empty(rows, groups, 2, dtype=torch.bfloat16), depth, encoding)
+        shape, dtype = {
+            "int8": ((rows,), torch.float32),
+            "int4": ((rows, groups, 2), torch.bfloat16),
+            "int8_grouped": ((rows, groups + groups % 2), torch.float16),
+            "int4_fp16": ((rows, groups, 2), torch.float16),
+            "mxfp4": ((rows, groups, 2), torch.bfloat16),
+        }[encoding]
+        bits = bits_of(encoding)
+        kind = torch.int8 if bits == 8 else torch.uint8
+        codes = torch.empty(rows, groups * GROUP * bits // 8, dtype=kind, device=device)
+        return cls(codes, codes.new_empty(shape, dtype=dtype), depth, encoding)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -60,17 +76,26 @@ class QuantizedMatrix:
         return replace(self, codes=self.codes[rows], scales=self.scales[rows])
 
     def to(self, device: torch.device) -> "QuantizedMatrix":
-        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
+        order = None if self.order is None else self.order.to(device)
+        return replace(
+            self, codes=self.codes.to(device), scales=self.scales.to(device), order=order
+        )
 
     def values(self, dtype: torch.dtype) -> Tensor:
         """Decodes the weights with torch's ops, as the reference for the kernels."""
         wide = torch.promote_types(dtype, torch.float32)
         if self.encoding == "int8":
             values = self.codes.to(wide) * self.scales[:, None]
+        elif self.encoding == "int8_grouped":
+            groups = self.codes.unflatten(1, (-1, GROUP)).to(wide)
+            values = (groups * self.scales[:, : groups.size(1), None]).flatten(1)
         else:
             scale, offset = self.scales.to(wide).split(1, -1)
-            values = (unpack_int4(self.codes).unflatten(1, (-1, GROUP)) * scale + offset).flatten(1)
-        return values[:, : self.depth].to(dtype)
+            levels = unpack_int4(self.codes)
+            levels = mxfp4_levels(levels) if self.encoding == "mxfp4" else levels
+            values = (levels.unflatten(1, (-1, GROUP)) * scale + offset).flatten(1)
+        values = values[:, : self.depth].to(dtype)
+        return values if self.order is None else values[:, self.order.argsort()]
 
 
 Weight = Tensor | QuantizedMatrix
@@ -79,6 +104,14 @@ Weight = Tensor | QuantizedMatrix
 def encoding_of(weight: Weight) -> Encoding | None:
     """Returns the weight's encoding, or None if it is plain floats."""
     return weight.encoding if isinstance(weight, QuantizedMatrix) else None
+
+
+def is_same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
+def mxfp4_levels(codes: Tensor) -> Tensor:
+    return codes.new_tensor(MXFP4_LEVELS)[codes.int()]
 
 
 def pack_int4(codes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The kinds of probe. Each makes small operands for one op, and computes it in two ways."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from fastinf.kernels.operands import (
     sequence_table,
 )
 from fastinf.kernels.sampling import Draw, ScoreEdits, build_draw_table, mask_bytes
-from fastinf.kernels.weight import Encoding, Weight
+from fastinf.kernels.weight import Encoding, Weight, bits_of
 from fastinf.quant.quantizer import quantize
 
 Operands = dict[str, Any]
@@ -51,7 +51,15 @@ class Random:
 
     def weight(self, rows: int, depth: int, encoding: Encoding | None) -> Weight:
         matrix = self.normal(rows, depth, std=depth**-0.5)
-        return quantize(matrix, encoding) if encoding else matrix
+        return self.encoded(matrix, encoding) if encoding else matrix
+
+    def encoded(self, matrix: Tensor, encoding: Encoding) -> Weight:
+        """Returns codes of about the matrix's size. Any 4-bit encoding can hold int4's."""
+        if bits_of(encoding) == 8:
+            return quantize(matrix, encoding)
+        codes = quantize(matrix, "int4")
+        scales = codes.scales.half() if encoding == "int4_fp16" else codes.scales
+        return replace(codes, scales=scales, encoding=encoding)
 
     def norm(self, kind: NormKind, width: int) -> Norm:
         bias = self.normal(width, std=0.5) if kind == "layer" else None
@@ -96,7 +104,7 @@ class Embed(Probe):
 
     def operands(self, random: Random) -> Operands:
         x, positions = random.normal(2, 5, 40, std=0.2)
-        codes = {"words": quantize(x, self.encoding)} if self.encoding else {}
+        codes = {"words": random.encoded(x, self.encoding)} if self.encoding else {}
         ids = torch.tensor([4, 0, 2])
         return {"x": x, **codes, "ids": ids, "positions": positions, "position_ids": 4 - ids}
 
@@ -148,7 +156,7 @@ class Linear(Probe):
 
     @property
     def op(self) -> str:
-        return f"linear_{self.encoding}" if self.encoding else "linear"
+        return f"linear_int{bits_of(self.encoding)}" if self.encoding else "linear"
 
     def applies_to(self, backend: _C.Backend, dtype: torch.dtype) -> bool:
         return not prefers_blas(backend, dtype, self.encoding, self.tokens, self.rows, self.depth)

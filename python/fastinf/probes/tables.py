@@ -10,7 +10,7 @@ from functools import partial
 
 from fastinf.kernels.int8_cache import MAX_HEAD_DIM
 from fastinf.kernels.weight import ENCODINGS, Encoding
-from fastinf.probes import cases
+from fastinf.probes import adapter_cases, cases
 from fastinf.probes.cases import Probe
 
 # For each size of attention kernel, a head that fills it and one that is not 16-byte aligned.
@@ -25,6 +25,7 @@ _COMMON: list[Probe] = [
     cases.Epilogue(21),
     cases.Scale(24),
     cases.Scale(21),
+    adapter_cases.Gather(),
     cases.RotaryTable(),
     cases.RotaryTable(multi_axis=True),
     cases.Advance(),
@@ -33,10 +34,12 @@ _COMMON: list[Probe] = [
     cases.Logprobs(),
 ]
 
+LORA_PROBES: list[Probe] = [adapter_cases.Lora(5), adapter_cases.Lora(67)]
+
 
 def _linear_probes(encoding: Encoding | None) -> Iterator[Probe]:
     linear = partial(cases.Linear, encoding=encoding)
-    if encoding == "int8":
+    if encoding:
         yield cases.Embed(encoding)
     # The GEMV. With plain weights, a block takes fewer rows as they get longer.
     yield linear(1, 42, 72, norm="layer")
@@ -106,4 +109,6 @@ def int8_cache_probes(head_dims: Collection[int]) -> list[Probe]:
 
 def every_probe() -> list[Probe]:
     found = probes_for((None, *ENCODINGS), _HEAD_DIMS, experts=True, delta_rule=True)
-    return found + int8_cache_probes([dim for dim in _HEAD_DIMS if dim <= MAX_HEAD_DIM])
+    return (
+        found + LORA_PROBES + int8_cache_probes([dim for dim in _HEAD_DIMS if dim <= MAX_HEAD_DIM])
+    )

@@ -88,6 +88,7 @@ class QuantizedWeight(ReadOnly):
     codes: Tensor
     scales: Tensor
     transposed: bool
+    order: Tensor | None = None
 
     @staticmethod
     def __new__(
@@ -101,6 +102,7 @@ class QuantizedWeight(ReadOnly):
         # Tensors of its own, so that fusing may re-point them without touching another weight's.
         weight.codes, weight.scales = matrix.codes.detach(), matrix.scales.detach()
         weight.encoding, weight.transposed = matrix.encoding, transposed
+        weight.order = matrix.order
         return weight
 
     @cached_property
@@ -111,7 +113,7 @@ class QuantizedWeight(ReadOnly):
     @property
     def matrix(self) -> QuantizedMatrix:
         depth = self.shape[-2 if self.transposed else -1]
-        return QuantizedMatrix(self.codes, self.scales, depth, self.encoding)
+        return QuantizedMatrix(self.codes, self.scales, depth, self.encoding, self.order)
 
     @property
     def data(self) -> Tensor:
@@ -119,7 +121,7 @@ class QuantizedWeight(ReadOnly):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        """Quantises new values, of any shape, in the same encoding. Resizing embeddings does it."""
+        """Quantises new values, of any shape, as `quantize` does. Resizing embeddings does it."""
         with torch.inference_mode(self.is_inference()):
             if not isinstance(values, QuantizedWeight) or values.transposed != self.transposed:
                 dense = values.dense() if isinstance(values, ReadOnly) else values.detach()
@@ -127,7 +129,7 @@ class QuantizedWeight(ReadOnly):
                 values = QuantizedWeight(rows, dense.shape, dense.dtype, self.transposed)
             _DATA.__set__(self, values)
             self.codes, self.scales = values.codes.detach(), values.scales.detach()
-            self.encoding = values.encoding
+            self.encoding, self.order = values.encoding, values.order
 
     def share_memory_(self) -> "QuantizedWeight":
         self.codes.share_memory_()
@@ -167,15 +169,18 @@ class QuantizedWeight(ReadOnly):
 
     # With these two, `Module.to` swaps the whole tensor, where it would set only its `data`.
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Encoding, torch.dtype, bool]]:
-        return ["codes", "scales"], (self.encoding, self.dtype, self.transposed)
+        inner = ["codes", "scales"] if self.order is None else ["codes", "scales", "order"]
+        return inner, (self.encoding, self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
         inner: dict[str, Tensor], context: tuple[Any, ...], shape: Sequence[int], _: Any
     ) -> "QuantizedWeight":
         encoding, dtype, transposed = context
-        depth = shape[0 if transposed else -1]
-        matrix = QuantizedMatrix(inner["codes"], inner["scales"], depth, encoding)
+        depth = shape[-2 if transposed else -1]
+        matrix = QuantizedMatrix(
+            inner["codes"], inner["scales"], depth, encoding, inner.get("order")
+        )
         return QuantizedWeight(matrix, shape, dtype, transposed)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastinf.kernels.backends import cpu_backend
 from fastinf.kernels.launch import DTYPES, Kernels
-from fastinf.kernels.weight import Encoding, QuantizedMatrix
+from fastinf.kernels.weight import QUANTIZATIONS, Encoding, QuantizedMatrix, bits_of
+from fastinf.quant.blocks import encode
 from fastinf.quant.search import search
 
 _STEP_ELEMENTS = 1 << 22  # which bounds any copy
@@ -17,12 +18,17 @@ _LARGEST = 2.0**126  # as in csrc/ops/weight.h
 
 def lowest_precision(encodings: Iterable[Encoding]) -> Encoding | None:
     """Returns the encoding with the fewest bits. An int4 model's embeddings, for one, are int8."""
-    return min(encodings, key={"int8": 8, "int4": 4}.__getitem__, default=None)
+    return min(encodings, key=bits_of, default=None)
 
 
 def quantize(matrix: Tensor, encoding: Encoding) -> QuantizedMatrix:
-    """Quantises a matrix. Each row's result depends on that row alone."""
+    """Quantises a matrix. Each row's result depends on that row alone.
+
+    Only calibration can choose good codes for another tool's encoding, so those get 8 bits.
+    """
     rows, depth = matrix.shape
+    if encoding not in QUANTIZATIONS:
+        return encode(matrix.detach().float(), depth, "int8_grouped")
     out = QuantizedMatrix.empty(rows, depth, encoding, matrix.device)
     fill = _fill_by_kernel if matrix.device.type == "cpu" else _fill_by_torch
     step = max(_STEP_ELEMENTS // max(depth, 1), 1)
