@@ -15,14 +15,14 @@ from fastinf.hf.loading import load_model
 from fastinf.hf.saving import save_flat
 from fastinf.hf.surgery import Model, activate, check_is_module, uninstall
 from fastinf.hf.weight_plan import update_weights
-from fastinf.kernels.weight import Encoding
+from fastinf.kernels.weight import Quantization
 
 
 def replace(
     model: Model,
     *,
     dtype: Dtype | None = None,
-    quantize: Encoding | None = None,
+    quantize: Quantization | None = None,
     checkpoint: Source | None = None,
     tp_group: "torch.distributed.ProcessGroup | None" = None,
     strict: bool = False,
@@ -49,22 +49,25 @@ def load(
     config: Config | None = None,
     device: torch.device | str | int | None = None,
     dtype: Dtype | None = None,
-    quantize: Encoding | None = None,
+    quantize: Quantization | None = None,
     tp_group: "torch.distributed.ProcessGroup | None" = None,
     strict: bool = False,
     skip_padding: bool = False,
     revision: str | None = None,
     variant: str | None = None,
+    gguf_file: str | None = None,
 ) -> Any:
     """Loads and replaces a model from a hub name, a path or a dict. See docs/checkpoints.md.
 
-    For a Hugging Face folder or name this is `from_pretrained`, whose `dtype`, `revision` and
-    `variant` it takes, and then `replace`, whose other options it takes. `config` is a transformers
-    config, or its path or hub name, for a source that has none.
+    For a Hugging Face folder or name this is `from_pretrained`, whose `dtype`, `revision`,
+    `variant` and `gguf_file` it takes, and then `replace`, whose other options it takes. `config`
+    is a transformers config, or its path or hub name, for a source that has none.
 
     Weights are sharded for `tp_group` and quantised as they are read. The model is on `device`: by
     default the CPU, or the current GPU with a group that works only on GPUs.
     """
+    if gguf_file is not None:
+        source = f"{source}/{gguf_file}"
     model = load_model(source, config, device, dtype, quantize, tp_group, revision, variant)
     return activate(model, strict=strict, skip_padding=skip_padding)
 

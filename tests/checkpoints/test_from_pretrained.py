@@ -166,9 +166,7 @@ def test_adapters(tmp_path, beside, task, auto):
     expected = auto.from_pretrained(folder)
     assert any("lora" in name for name, _ in found.named_parameters())
     with torch.no_grad():
-        assert found(zoo.tokens(1, 9)).logits.equal(expected(zoo.tokens(1, 9)).logits)
-    with pytest.raises(ValueError, match=r"has an adapter.*merge_and_unload"):
-        fastinf.load(folder, quantize="int8")
+        zoo.assert_same_forward(expected, found, {"input_ids": zoo.tokens(1, 9)})
     with pytest.raises(ValueError, match="has an adapter"):
         fastinf.replace(weightless(original("llama")), checkpoint=folder)
 

@@ -77,7 +77,7 @@ class Fake:
             self._slots.reshape(-1, PAGE)[target] = self._slots.reshape(-1, PAGE)[source]
 
     @contextmanager
-    def _run(self, batch, cache, head):
+    def _run(self, batch, cache, head, repeats=False):
         places, written = [], []
         for (first, rows, cached, _), table in zip(
             batch.sequences, batch.page_tables[0], strict=True
@@ -91,6 +91,9 @@ class Fake:
         known = [] if batch.device_ids is None else batch.device_ids.tolist()
         self._slots[np.concatenate(written)] = [*known, *batch.ids[len(known) :]]
         self.passes.append(batch.sequences[:, 1].tolist())
+        if repeats:  # the check of drafts, which wants every token's logits
+            ends = zip(places, batch.sequences[:, 2], strict=True)
+            places = [own[: end + 1] for own, cached in ends for end in range(cached, len(own))]
         yield torch.from_numpy(np.stack([self._logits(self._slots[own]) for own in places]))
 
     def check_pages(self):

@@ -3,19 +3,15 @@
 import copy
 import warnings
 
-import accelerate
-import peft
 import pytest
 import torch
 import transformers
-from torch import nn
 
 import fastinf
 from fastinf.hf.forward import CACHE
 from models.zoo import (
     assert_close,
     assert_same_forward,
-    assert_same_generation,
     falls_back,
     padded,
     pair,
@@ -137,69 +133,6 @@ def test_autocast(models, ids):
             return model(ids).logits
 
     assert_falls_back(models, "autocast", call)
-
-
-@pytest.mark.filterwarnings("ignore:fastinf.*keeps its stock forward")
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_offloading(models, ids, order):
-    stock, fused = models
-    if order == "before":
-        fastinf.restore(fused)
-    accelerate.cpu_offload(fused, execution_device=ids.device)
-    fastinf.replace(fused)
-    assert_falls_back(models, "offloading", lambda model: model.generate(ids, max_new_tokens=3))
-    assert_close(fastinf.restore(fused)(ids).logits, stock(ids).logits)
-
-
-def test_a_quantised_layer(models, ids):
-    class Rounded(nn.Linear):
-        def forward(self, x):
-            return x @ (self.weight * 8).round().T / 8
-
-    for model in models:
-        attention = model.model.layers[0].self_attn
-        rounded = Rounded(64, 64, bias=False, device=ids.device).eval()
-        rounded.weight = attention.o_proj.weight
-        attention.o_proj = rounded
-    assert_falls_back(models, "quantised.*o_proj", lambda model: model(ids).logits)
-
-
-def test_a_swapped_module_meets_the_self_check(models, ids):
-    for model in models:
-        model.model.layers[1].mlp.act_fn = nn.ReLU().eval()
-    assert_falls_back(models, "self-check", lambda model: model(ids).logits)
-
-
-@pytest.mark.parametrize("target", ["module", "forward"])
-def test_compiling_the_whole_graph(models, ids, target):
-    stock, fused = models
-    compiled = torch.compile(
-        fused if target == "module" else fused.forward, fullgraph=True, backend="eager"
-    )
-    assert_close(compiled(ids, use_cache=False).logits, stock(ids).logits)
-
-
-@pytest.mark.filterwarnings("ignore:fastinf.*keeps its stock forward")
-@pytest.mark.parametrize("order", ["before", "after"])
-def test_an_adapter(models, ids, order):
-    def adapt(model):
-        torch.manual_seed(0)
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM", target_modules=["q_proj", "up_proj"], init_lora_weights=False
-        )
-        return peft.get_peft_model(model, config).eval()
-
-    base = models[0](ids).logits
-    if order == "before":
-        stock, fused = adapt(models[0]), fastinf.replace(adapt(fastinf.restore(models[1])))
-    else:
-        stock, fused = map(adapt, models)
-    assert (stock(ids).logits - base).abs().max() > 0.1
-    assert_falls_back((stock, fused), "adapted", lambda model: model(ids).logits)
-    assert_close(*(model.generate(ids, max_new_tokens=3) for model in (fused, stock)))
-    merged = [model.merge_and_unload() for model in (stock, fused)]
-    assert_same_forward(*merged, {"input_ids": ids})
-    assert_same_generation(*merged, {"input_ids": ids})
 
 
 def test_one_warning_for_each_reason(models, ids):

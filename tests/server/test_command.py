@@ -1,5 +1,6 @@
 """`fastinf serve` in processes of its own."""
 
+import copy
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import manual
 import psutil
 import pytest
 from checkpoints import writers
+from models.test_lora import adapted
 from typer.testing import CliRunner
 
 from fastinf import Engine
@@ -89,6 +91,25 @@ def test_a_metaseq_checkpoint_is_served_as_it_is_and_sigterm_drains(tokenizer, t
         assert answer_after_sigterm(process, server) == expected(model, tokenizer)
         assert process.wait(rigs.SECONDS) == 0
     assert [line.split()[0] for line in log.read_text().splitlines()] == ["Serving"]
+
+
+def test_adapters_are_models_and_drafts_change_no_answer(folder, stock, tokenizer):
+    tuned = adapted(copy.deepcopy(stock))
+    tuned.save_pretrained(folder / "tuned")
+    arguments = f"--lora=tuned={folder / 'tuned'}", "--prompt-lookup-num-tokens=4"
+    with launched(folder, folder, *arguments) as (_, server, _):
+        cards = server.json("/v1/models", None)["data"]
+        assert [(own["id"], own.get("parent")) for own in cards] == [(NAME, None), ("tuned", NAME)]
+        for name, model in ((NAME, stock), ("tuned", tuned.get_base_model())):
+            reply = server.json(COMPLETIONS, REQUEST | {"model": name})
+            assert (reply["model"], reply["choices"][0]["text"]) == (
+                name,
+                expected(model, tokenizer),
+            )
+        assert expected(stock, tokenizer) != expected(tuned.get_base_model(), tokenizer)
+        server.json(COMPLETIONS, REQUEST | {"model": "__base__"}, 404)
+    for flags in (["--lora=tuned"], ["--lora=a=b", "--lora=a=c"], [f"--lora={folder}=b"]):
+        assert CliRunner().invoke(app, ["serve", str(folder), *flags]).exit_code == 2
 
 
 def test_two_ranks_drain_together(folder, stock, tokenizer):

@@ -13,7 +13,7 @@ import transformers
 from transformers import PreTrainedModel, modeling_utils
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.auto_factory import _get_model_class
-from transformers.utils import is_peft_available
+from transformers.quantizers import AutoHfQuantizer
 
 from fastinf.checkpoints import limits
 from fastinf.checkpoints.dtypes import keep_in_float32
@@ -80,10 +80,20 @@ def from_pretrained(
     if (source := checkpoint.pretrained) is None:
         return None
     options = {"dtype": dtype or "auto", "revision": source.revision, "variant": source.variant}
-    if source.adapter and not is_peft_available():
-        raise ValueError(f"{source.adapter} is of an adapter, which needs `pip install peft`")
-    if source.adapter or getattr(config, "quantization_config", None):  # beyond fastinf's reader
-        return cls.from_pretrained(source.name, config=config, **options)
+    scheme = getattr(config, "quantization_config", None)
+    if checkpoint.refusal and scheme and not AutoHfQuantizer.supports_quant_method(scheme):
+        # transformers would go on, and take the codes for weights.
+        raise ValueError(f"{checkpoint.name} cannot be loaded: {checkpoint.refusal}")
+    if source.adapter or scheme:  # beyond fastinf's reader
+        try:
+            return cls.from_pretrained(source.name, config=config, **options)
+        except Exception as error:
+            if not checkpoint.refusal:
+                raise
+            raise ValueError(
+                f"{checkpoint.name} cannot be loaded: {checkpoint.refusal}, and transformers "
+                f"says: {error}"
+            ) from error
     try:
         if _lacks_weights(checkpoint, source, _on_meta(cls, config, torch.float32)):
             return None
@@ -114,10 +124,14 @@ def build_on_meta(
     checkpoint: Checkpoint, cls: Any, config: Any, dtype: torch.dtype | None, *, causal: bool
 ) -> PreTrainedModel:
     """Builds the model on the meta device, without any head or pooler that has no weights."""
+    if checkpoint.encoding and hasattr(config, "quantization_config"):
+        config = copy.deepcopy(config)
+        del config.quantization_config  # the weights will be in fastinf's own encodings
     if getattr(config, "quantization_config", None):
         raise ValueError(
             f"{checkpoint.name} is quantised by another tool, so fastinf cannot quantise or shard "
-            "it: load it as it is, or load the float checkpoint with quantize="
+            f"it ({checkpoint.refusal}): load it as it is, or load the float checkpoint with "
+            "quantize="
         )
     dtype = dtype or (config.dtype if isinstance(config.dtype, torch.dtype) else None)
     dtype = dtype or _pretrained_dtype(checkpoint.pretrained, config)

@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from fastinf.checkpoints.files import read_json_value
+from fastinf.checkpoints.files import is_gguf, read_json_value
 from fastinf.checkpoints.formats.huggingface import fetch
 from fastinf.checkpoints.staging import files_under, is_inside
 
@@ -81,6 +81,12 @@ def origin_of(model: Any) -> Path | None:
     return folder
 
 
+def gguf_file_of(model: Any) -> Path | None:
+    """Returns the GGUF file that the model came from, which is the only file that can name one."""
+    path = Path(model.name_or_path or "")
+    return path if path.is_file() and is_gguf(path) else None
+
+
 def record_revision(model: Any, commit: str) -> None:
     """Notes which commit of a Hub repository the model is, so that its tokenizer matches."""
     setattr(model, _REVISION, commit)
@@ -91,6 +97,10 @@ def load_tokenizer(model: Any) -> Any:
     from transformers import AutoTokenizer
 
     name, revision = model.name_or_path or "", _revision_of(model)
+    if file := gguf_file_of(model):
+        from fastinf.checkpoints.formats.gguf import read_tokenizer
+
+        return read_tokenizer(file)
     known = name and (Path(name).is_dir() or _snapshot(name, revision))
     if known and any(fetch(name, file, revision) for file in VOCABULARIES):
         return AutoTokenizer.from_pretrained(name, revision=revision)

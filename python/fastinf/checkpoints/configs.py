@@ -41,6 +41,8 @@ def _find_config(checkpoint: Checkpoint, given: Config | None) -> tuple[Any, Pat
             return AutoConfig.from_pretrained(given, trust_remote_code=False), folder
         path = path if path.is_file() else path / CONFIG
         return read_config(path), path.parent
+    if checkpoint.file:  # a config.json beside it may be of any other model
+        return checkpoint.derive_config(), None
     if folder and (folder / CONFIG).exists():
         config = read_config(folder / CONFIG)
         config.name_or_path = checkpoint.repository or config.name_or_path

@@ -20,6 +20,7 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -56,6 +57,10 @@ def first_bytes(path: Path) -> bytes:
     if not start:
         raise ValueError(f"{path} is empty: copy or download it again")
     return start
+
+
+def is_gguf(path: Path) -> bool:
+    return first_bytes(path).startswith(b"GGUF")
 
 
 def damaged(path: Path, detail: object) -> ValueError:
@@ -105,7 +110,7 @@ def read_safetensors(path: Path, descriptor: int | None = None) -> Tensors:
     tensors, file = {}, path if descriptor is None else descriptor
     for name, entry in header.items():
         if entry["dtype"] not in _DTYPES:
-            raise ValueError(f"{name} in {path} is {entry['dtype']}: quantised weights do not load")
+            raise ValueError(f"{name} in {path} is {entry['dtype']}, which fastinf does not read")
         meta = torch.empty(entry["shape"], dtype=_DTYPES[entry["dtype"]], device="meta")
         read = partial(map_tensor, file, start + entry["data_offsets"][0], meta)
         tensors[name] = LazyTensor(meta, read, mapped=True)

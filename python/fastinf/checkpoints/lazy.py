@@ -27,6 +27,7 @@ class LazyTensor:
     """
 
     encoding: Encoding | None = None  # None for floats
+    order: Tensor | None = None  # of the codes' columns, as in `QuantizedMatrix`
     fused = False  # whether `materialize` already returns it in the kernels' fused layout
 
     def __init__(self, meta: Tensor, read: Callable[[], Tensor], *, mapped: bool) -> None:
@@ -165,8 +166,12 @@ class Checkpoint:
     derive_config: Callable[[], PreTrainedConfig | None] = lambda: None
     name: str = "the checkpoint"
     folder: Path | None = None  # where to start looking for config.json
+    file: Path | None = None  # the GGUF file that holds its config and tokenizer
     repository: str | None = None  # its name on the Hub
-    encoding: Encoding | None = None  # that of the layers' matrices, if they are quantised
+    # That of the layers' matrices, if they are quantised. With another tool's, each may differ.
+    encoding: Encoding | None = None
+    refusal: str | None = None  # why only transformers can read its quantised weights
+    base: "Callable[[], Checkpoint] | None" = None  # opens the model under an adapter
     receipts: Sequence[dict[str, Any]] = ()  # for each rank, self-check receipts by backbone path
     pretrained: Pretrained | None = None  # set if transformers can load it
     wrapper: str | None = None  # the sentence-transformers class that was saved

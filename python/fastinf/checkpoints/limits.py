@@ -13,6 +13,8 @@ import torch
 HEADER_BYTES = 256 << 20  # of a pickle that is compressed
 JSON_BYTES = 64 << 20
 JSON_VALUES = 1 << 22
+GGUF_HEADER_BYTES = 64 << 20
+GGUF_ENTRIES = 1 << 16  # tensors, keys of the metadata, or files of a split model
 NESTING = 64
 ENTRIES = 1 << 20  # of the dicts in which weights are looked for
 NAME_LENGTH = 1000

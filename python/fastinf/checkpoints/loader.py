@@ -1,7 +1,7 @@
 """Puts weights into a model, from a checkpoint or from the model's own float parameters."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import repeat
 from operator import setitem
 from typing import Any
@@ -13,11 +13,13 @@ from transformers.utils import logging
 
 from fastinf.checkpoints import limits
 from fastinf.checkpoints.buffers import compute_buffers
+from fastinf.checkpoints.imported import ImportedTensor
 from fastinf.checkpoints.lazy import Checkpoint, LazyTensor, Tensors
 from fastinf.checkpoints.names import describe_mismatch, to_model_names, unexpected_names
-from fastinf.checkpoints.plan import WeightBuilder, WeightPlan, quantizing
+from fastinf.checkpoints.plan import WeightBuilder, WeightPlan, adopt_encodings, quantizing
 from fastinf.errors import warn
-from fastinf.policies.binding import module_and_leaf
+from fastinf.kernels.weight import QUANTIZATIONS
+from fastinf.policies.binding import is_transposed, module_and_leaf
 from fastinf.quant.quantizer import check_range
 
 _QUIET_SECONDS = 1  # before the progress bar shows
@@ -124,6 +126,9 @@ def from_checkpoint(
     if lenient:
         unexpected, unused = [], unexpected + unused
     tensors = {name: tensors[name] for name in targets if name in tensors}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, ImportedTensor) and is_transposed(model, name):
+            tensors[name] = replace(tensor, transposed=True)
     wrong = {}
     for name, tensor in tensors.items():
         dtype, target = tensor.meta.dtype, targets[name]
@@ -136,7 +141,8 @@ def from_checkpoint(
             f"{checkpoint.name} does not fit this {type(model).__name__}, which is unchanged.\n"
             + describe_mismatch(missing, unexpected + unused, wrong)
         )
-    for name, tensor in tensors.items():
+    is_imported = checkpoint.encoding not in (None, *QUANTIZATIONS)
+    for name, tensor in () if is_imported else tensors.items():
         needed = plan.encodings.get(name, "floats")
         if tensor.encoding not in (None, needed):
             raise ValueError(
@@ -163,12 +169,14 @@ def from_checkpoint(
     weights, untied = [], []
     for names in groups:
         first, *others = (name for name in names if name in tensors)
-        different = [name for name in others if not tensors[name].equals(tensors[first])]
+        different = [name for name in others if not _are_equal(tensors[name], tensors[first])]
         weights += [([name], shard(name)) for name in different]
         weights.append(([name for name in names if name not in different], shard(first)))
         untied += different
     if untied:
         warn(f"untying {', '.join(untied)}, which the checkpoint gives other values")
+    if is_imported:
+        weights = adopt_encodings(model, plan, weights)
     return Loader(model, plan, weights, untied, compute_buffers(model))
 
 
@@ -181,6 +189,13 @@ def missing_weights(checkpoint: Checkpoint, model: nn.Module) -> list[str]:
 def _targets(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     return {name: target for name, target in state.items() if isinstance(target, Tensor)}
+
+
+def _are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    """Compares tied tensors. A head that was quantised apart from its embedding differs from it."""
+    if isinstance(first, ImportedTensor) or isinstance(second, ImportedTensor):
+        return first is second
+    return first.equals(second)
 
 
 def _missing(groups: list[list[str]], tensors: Tensors) -> list[str]:

@@ -8,11 +8,13 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from fastinf.checkpoints.imported import ImportedTensor
 from fastinf.checkpoints.lazy import Concat, LazyTensor, Tensors
 
 # Buffers that older releases of transformers saved, and that are now computed.
@@ -78,14 +80,21 @@ def _stacks_experts(rule: Any) -> bool:
 
 def _stacked(rule: Any, members: list[tuple[str, str]], tensors: Tensors) -> LazyTensor:
     """Stacks experts as the rule would, but lazily, so that they can be read a slice at a time."""
-    stacks = []
+    sources = []
     for source in rule.source_patterns:
         names = [name for name, pattern in members if pattern == source]
         numbers = [int(re.findall(r"\.(\d+)\.", name)[-1]) for name in names]
         if not names or numbers != list(range(len(names))):
             raise ValueError("an expert is missing")
-        stacks.append(Concat([tensors[name].view(lambda t: t[None]) for name in names]))
-    return Concat(stacks, rule.operations[-1].dim % len(stacks[0].shape))
+        sources.append([tensors[name] for name in names])
+    dim = rule.operations[-1].dim % (1 + len(sources[0][0].shape))
+    imported = [part for parts in sources for part in parts if isinstance(part, ImportedTensor)]
+    if len(imported) == len(members) and dim < 2:
+        sizes = list(map(len, sources))
+        return ImportedTensor.join(
+            imported, lambda rows: torch.cat(torch.stack(rows).split(sizes), dim)
+        )
+    return Concat([Concat([part.view(lambda t: t[None]) for part in own]) for own in sources], dim)
 
 
 def _convert(

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from fastinf.checkpoints.imported import ImportedTensor, encoded_alike
 from fastinf.checkpoints.lazy import LazyTensor, Tensors, in_memory
 from fastinf.checkpoints.quantized import QuantizedTensor
 from fastinf.kernels.weight import Encoding, QuantizedMatrix, Weight, as_rows, from_rows, swapped
@@ -27,6 +29,27 @@ class WeightPlan:
 
     def __contains__(self, name: str) -> bool:
         return name in self.shard_specs or name in self.encodings
+
+
+def adopt_encodings(
+    model: nn.Module, plan: WeightPlan, weights: list[tuple[list[str], LazyTensor]]
+) -> list[tuple[list[str], LazyTensor]]:
+    """Gives the plan's quantised parameters the encodings that suit another tool's codes.
+
+    `weights` are a `Loader`'s, and are returned with any that must be widened. Codes of a parameter
+    that the kernels read only as floats, such as a router, are dequantised as they load.
+    """
+    tensors = {names[0]: tensor for names, tensor in weights if names[0] in plan.encodings}
+    groups = [names for names in fused_groups(model) if tensors.keys() >= set(names)]
+    groups += ([name] for name in tensors.keys() - set(chain(*groups)))
+    chosen: Tensors = {}
+    for names in groups:
+        chosen |= zip(names, encoded_alike([tensors[name] for name in names]) or (), strict=False)
+    plan.encodings.clear()
+    for names, _ in weights:
+        if (tensor := chosen.get(names[0])) and tensor.encoding:
+            plan.encodings.update(dict.fromkeys(names, tensor.encoding))
+    return [(names, chosen.get(names[0], tensor)) for names, tensor in weights]
 
 
 class WeightBuilder:
@@ -67,6 +90,9 @@ class WeightBuilder:
         if isinstance(tensor, QuantizedTensor):
             tensor.codes.copy_to(view.codes.view(tensor.codes.shape))
             tensor.scales.copy_to(view.scales.view(tensor.scales.shape))
+        elif isinstance(tensor, ImportedTensor):
+            with quantizing(name):
+                tensor.encode_into(view)
         else:
             with quantizing(name):
                 _quantize_into(view, tensor, dtype, transposed=transposed)
@@ -88,6 +114,7 @@ class WeightBuilder:
         buffer: Weight
         if encoding := self._plan.encodings.get(name):
             buffer = QuantizedMatrix.empty(sum(counts), row.numel(), encoding, device)
+            buffer = replace(buffer, order=self._tensors[name].order).to(device)
         else:
             buffer = torch.empty(sum(counts), *row, dtype=dtype, device=device)
         start = 0

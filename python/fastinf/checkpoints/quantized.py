@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from fastinf.checkpoints.lazy import Concat, LazyTensor, in_memory
-from fastinf.kernels.weight import GROUP, Encoding, QuantizedMatrix, swapped
-from fastinf.parallel.sharding import ShardSpec
+from fastinf.kernels.weight import GROUP, Encoding, QuantizedMatrix, bits_of, swapped
+from fastinf.parallel.sharding import ShardSpec, scaled
 from fastinf.quant.parameters import QuantizedWeight
 
 
@@ -24,6 +24,7 @@ class QuantizedTensor(LazyTensor):
         encoding: Encoding,
         columns: int,
         transposed: bool,
+        order: Tensor | None = None,
     ) -> None:
         rows = codes.shape[:-1]
         empty = QuantizedMatrix.empty(rows.numel(), columns, encoding, torch.device("meta"))
@@ -35,7 +36,7 @@ class QuantizedTensor(LazyTensor):
                     f"{[*rows, *wanted.shape[1:]]}, found {found.meta.dtype} {list(found.shape)}"
                 )
         self.codes, self.scales, self.encoding, self.fused = codes, scales, encoding, codes.fused
-        self._columns, self._transposed = columns, transposed
+        self._columns, self._transposed, self.order = columns, transposed, order
         shape, cpu = swapped((*rows, columns), transposed=transposed), torch.device("cpu")
         meta = torch.empty(shape, dtype=torch.float32, device="meta")
         super().__init__(meta, lambda: self.materialize(cpu, meta.dtype).dequantize(), mapped=False)
@@ -45,7 +46,7 @@ class QuantizedTensor(LazyTensor):
             part.materialize(device, part.meta.dtype).flatten(0, len(self.shape) - 2)
             for part in (self.codes, self.scales)
         )
-        matrix = QuantizedMatrix(codes, scales, self._columns, self.encoding)
+        matrix = QuantizedMatrix(codes, scales, self._columns, self.encoding, self.order).to(device)
         return QuantizedWeight(matrix, self.shape, dtype, self._transposed)
 
     def take(self, spec: ShardSpec) -> LazyTensor:
@@ -56,9 +57,11 @@ class QuantizedTensor(LazyTensor):
         else:
             rows = ShardSpec(dim, spec.spans, spec.length)
             codes, scales, columns = self.codes.take(rows), self.scales.take(rows), self._columns
-        return QuantizedTensor(codes, scales, self.encoding, columns, self._transposed)
+        return QuantizedTensor(codes, scales, self.encoding, columns, self._transposed, self.order)
 
     def _take_columns(self, dim: int, span: range) -> tuple[LazyTensor, LazyTensor]:
+        if self.order is not None:
+            raise ValueError("its columns are in act-order, so they cannot be divided among ranks")
         if self.encoding == "int8":
             shape = (*self.codes.shape[:dim], -len(span) % GROUP)
             padding = in_memory(torch.zeros((), dtype=torch.int8).expand(shape))
@@ -66,5 +69,10 @@ class QuantizedTensor(LazyTensor):
         if span.start % GROUP:
             raise ValueError(f"a rank's columns start at {span.start}, inside a group of {GROUP}")
         first, end = span.start // GROUP, -(-span.stop // GROUP)
-        codes = self.codes.narrow(dim, range(first * GROUP // 2, end * GROUP // 2))
-        return codes, self.scales.narrow(dim, range(first, end))
+        codes = self.codes.narrow(
+            dim, scaled(range(first, end), GROUP * bits_of(self.encoding) // 8)
+        )
+        scales = self.scales.narrow(dim, range(first, end))
+        if self.encoding == "int8_grouped" and (end - first) % 2:
+            scales = Concat([scales, scales.narrow(dim, range(1))], dim)  # as padding
+        return codes, scales

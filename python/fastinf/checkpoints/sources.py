@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from fastinf.checkpoints import limits
 from fastinf.checkpoints.configs import CONFIG
-from fastinf.checkpoints.files import read_json, require
+from fastinf.checkpoints.files import is_gguf, read_json, require
 from fastinf.checkpoints.formats import (
     deepspeed_injection,
     deepspeed_json,
@@ -20,13 +20,21 @@ from fastinf.checkpoints.formats import (
     huggingface,
     megatron,
     metaseq,
+    prequantized,
 )
 from fastinf.checkpoints.formats.deepspeed_json import Description
 from fastinf.checkpoints.formats.deepspeed_ranks import join_ranks
-from fastinf.checkpoints.hub_names import WEIGHT_SUFFIXES, names_repository
+from fastinf.checkpoints.hub_names import (
+    GGUF,
+    WEIGHT_SUFFIXES,
+    gguf_parts,
+    hub_file,
+    names_repository,
+)
 from fastinf.checkpoints.lazy import Checkpoint, Pretrained
 from fastinf.checkpoints.staging import unchanging
 from fastinf.checkpoints.states import State, read_state, union, weights_in
+from fastinf.errors import Unsupported
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -87,6 +95,8 @@ def _locate(
     path = _local_path(source, base_dir)
     if isinstance(source, str) and names_repository(source) and not path.exists():
         return huggingface.download_configs(source, revision), source
+    if isinstance(source, str) and (named := hub_file(source)) and not path.parent.exists():
+        return huggingface.download_files(named[0], gguf_parts(named[1]), revision), None
     return path, None
 
 
@@ -106,10 +116,14 @@ def _hugging_face(
     source = Pretrained(repository or str(folder), revision, variant)
     if (folder / huggingface.ADAPTER).is_file():
         return _adapted(replace(source, adapter=folder / huggingface.ADAPTER), folder, repository)
-    if not (folder / CONFIG).exists():
-        return None
+    return _weights_of(source, folder, repository) if (folder / CONFIG).exists() else None
+
+
+def _weights_of(source: Pretrained, folder: Path, repository: str | None) -> Checkpoint | None:
+    """Opens the weights that `from_pretrained` would read, or returns None if it finds none."""
+    variant = source.variant
     try:
-        files = huggingface.resolve_weights(source.name, folder, revision, variant)
+        files = huggingface.resolve_weights(source.name, folder, source.revision, variant)
     except Exception:  # any other format's reader will say what is wrong
         markers = (flat.MANIFEST, *deepspeed_json.FILES)
         if variant or (
@@ -121,7 +135,18 @@ def _hugging_face(
         lambda: _file(files[0], None) if len(files) == 1 else huggingface.read_shards(files)
     )
     source = replace(source, files=files)
-    return Checkpoint(lambda model: read().tensors(model), folder=folder, pretrained=source)
+    found = Checkpoint(lambda model: read().tensors(model), folder=folder, pretrained=source)
+    if not (options := read_json(folder / CONFIG).get("quantization_config")):
+        return found
+    try:
+        scheme = prequantized.scheme_of(options)
+    except Unsupported as obstacle:
+        return replace(found, refusal=str(obstacle))
+    return replace(
+        found,
+        tensors=lambda model: scheme.weights(found.tensors(model), model),
+        encoding=scheme.encoding,
+    )
 
 
 def _adapted(source: Pretrained, folder: Path, repository: str | None) -> Checkpoint:
@@ -129,8 +154,9 @@ def _adapted(source: Pretrained, folder: Path, repository: str | None) -> Checkp
 
     def refuse(model: object) -> NoReturn:
         raise ValueError(
-            "it has an adapter, which only a plain fastinf.load applies: merge it with peft's "
-            "merge_and_unload() and save that, or name the base model's weights to do without it"
+            "it has an adapter, which only fastinf.load applies, with no tp_group: merge it with "
+            "peft's merge_and_unload() and save that, or name the base model's weights to do "
+            "without it"
         )
 
     if repository or not (folder / CONFIG).exists():
@@ -139,7 +165,22 @@ def _adapted(source: Pretrained, folder: Path, repository: str | None) -> Checkp
             raise ValueError(f"{source.adapter} names no base_model_name_or_path")
         folder, repository = _locate(base, None, source.revision)
         require([folder / CONFIG], f"{source.adapter} names it as the adapter's base model")
-    return Checkpoint(refuse, folder=folder, repository=repository, pretrained=source)
+    open_base = partial(_base_of_adapter, folder, repository, source.revision, source.variant)
+    return Checkpoint(
+        refuse, folder=folder, repository=repository, pretrained=source, base=open_base
+    )
+
+
+def _base_of_adapter(
+    folder: Path, repository: str | None, revision: str | None, variant: str | None
+) -> Checkpoint:
+    with limits.reading(folder):
+        if flat.is_flat(folder):
+            found = _other_format(folder, None)
+        else:
+            source = Pretrained(repository or str(folder), revision, variant)
+            found = _weights_of(source, folder, repository) or _other_format(folder, None)
+    return replace(found, name=repository or str(folder), repository=repository)
 
 
 def _other_format(path: Path, base_dir: Any) -> Checkpoint:
@@ -195,6 +236,9 @@ def _folder(folder: Path, version: Any) -> Checkpoint:
     if any(re.fullmatch(r"mp_rank_\d+(_\d+)?", name) for name in names):
         return _states(megatron.read_ranks(folder), version)
     files = [folder / name for name in names if name.endswith(WEIGHT_SUFFIXES)]
+    models = {gguf_parts(name)[0] for name in names if name.lower().endswith(GGUF)}
+    if not files and len(models) == 1:
+        return _gguf(folder / models.pop())
     if len({metaseq.stem_of(file) or file for file in files}) == 1:
         return _file(files[0], version)
     raise FileNotFoundError(
@@ -207,6 +251,8 @@ def _file(path: Path, version: Any) -> Checkpoint:
     if parts := metaseq.files_of(path):
         return _states([metaseq.read_part(shards) for shards in parts])
     require([path], "there is no such file or folder")
+    if path.suffix.lower() == GGUF or is_gguf(path):
+        return _gguf(path)
     if _INDEX.search(path.name):
         return huggingface.read_shards(huggingface.shards_of(path))
     if deepspeed_training.FILE.fullmatch(path.name):
@@ -216,6 +262,12 @@ def _file(path: Path, version: Any) -> Checkpoint:
     if path.name == megatron.FILE and path.parent.name.startswith("mp_rank_"):
         return _states(megatron.read_ranks(path.parent.parent), version)
     return _states([metaseq.read_part([path])], version)
+
+
+def _gguf(path: Path) -> Checkpoint:
+    from fastinf.checkpoints.formats import gguf  # whose package no other format needs
+
+    return gguf.read(path)
 
 
 def _described(found: Description) -> Checkpoint:

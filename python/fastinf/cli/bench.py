@@ -18,7 +18,7 @@ from transformers import GenerationConfig
 import fastinf
 from fastinf.cli.loading import check_length, describe_device, describe_dtype
 from fastinf.errors import printable
-from fastinf.kernels.weight import Encoding
+from fastinf.kernels.weight import Quantization
 
 WARM_UP_CALLS = 2
 SHORTEST_TIMING = 0.1  # seconds; quicker calls are timed several at once
@@ -43,7 +43,7 @@ class Timing:
 class Comparison:
     model: str
     dtype: str
-    quantize: Encoding | None  # applies only to the replaced copy
+    quantize: Quantization | None  # applies only to the replaced copy
     device: str
     workload: str
     items: int
@@ -61,7 +61,7 @@ def compare(
     prompt_tokens: int,
     new_tokens: int,
     repeats: int,
-    quantize: Encoding | None,
+    quantize: Quantization | None,
 ) -> Comparison:
     torch.manual_seed(0)
     for parameter in stock.parameters():

@@ -15,7 +15,7 @@ from fastinf.cli.options import Source
 from fastinf.compat.launch import join_group, local_gpu
 from fastinf.hf import loading, surgery
 from fastinf.hf.weight_plan import encoding_of, tp_group_of
-from fastinf.kernels.weight import Encoding
+from fastinf.kernels.weight import Quantization
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
@@ -30,7 +30,7 @@ def load_fused(
     source: Source,
     dtype: str,
     device: str,
-    quantize: Encoding | None,
+    quantize: Quantization | None,
     group: Group,
     *,
     generates: bool,

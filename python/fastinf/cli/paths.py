@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastinf.checkpoints.hub_names import names_repository
+from fastinf.checkpoints.hub_names import hub_file, names_repository
 
 
 def check_model(name: str) -> None:
@@ -15,6 +15,8 @@ def check_model(name: str) -> None:
         raise ValueError("the model's name is empty")
     path = Path(os.path.expanduser(name))
     if path.exists() or _may_stand_for_others(path):
+        return
+    if hub_file(name) and not path.parent.exists():
         return
     if not names_repository(name):
         raise FileNotFoundError(f"missing {path.absolute()}: there is no such file or folder")

@@ -39,7 +39,7 @@ _PACKAGES = (
     "starlette",
     "uvicorn",
 )
-_ENGINE_FLAGS = "--kv-cache-dtype, --tp-size and --cache-gib"
+_ENGINE_FLAGS = "--lora, the options for drafts, --kv-cache-dtype, --tp-size and --cache-gib"
 _CACHE_FRACTION = 0.9  # of a GPU's free memory; passes need the rest
 
 
@@ -76,16 +76,41 @@ def serve(
     max_queue: Annotated[
         int, typer.Option(min=1, help="Open requests or choices, past which the answer is 429.")
     ] = 1024,
+    lora: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=PATH", help="A LoRA adapter to serve as model NAME; repeatable."
+        ),
+    ] = None,
+    assistant_model: Annotated[
+        str | None, typer.Option(help="A smaller model of the same tokenizer, to draft with.")
+    ] = None,
+    prompt_lookup_num_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Draft up to so many tokens from a request's text.")
+    ] = None,
 ) -> None:
     """Serve a model over HTTP with OpenAI's API: chat, completions, embeddings or speech."""
     api_key = os.environ.get(_KEY_VARIABLE) if api_key is None else api_key
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise typer.BadParameter("the API key is empty, or has a space or a newline at one end")
-    source = Source(model, config, revision, variant)
+    if assistant_model and prompt_lookup_num_tokens:
+        raise typer.BadParameter("give either --assistant-model or --prompt-lookup-num-tokens")
+    source, adapters = (
+        Source(model, config, revision, variant),
+        _adapters(lora or [], name or model),
+    )
+    given = {
+        "cache_bytes": None if cache_gib is None else int(cache_gib * 2**30),
+        "kv_cache_dtype": None if kv_cache_dtype == "auto" else kv_cache_dtype,
+        "adapters": adapters or None,
+        "assistant_model": assistant_model,
+        "prompt_lookup_num_tokens": prompt_lookup_num_tokens,
+    }
+    engine_options = {option: value for option, value in given.items() if value is not None}
     with errors_as_messages():
         source.check()
-        if tokenizer:
-            check_model(tokenizer)
+        for other in filter(None, (tokenizer, assistant_model, *adapters.values())):
+            check_model(other)
         if missing := [package for package in _PACKAGES if not find_spec(package)]:
             raise RuntimeError(f"serving needs {missing[0]}: pip install 'fastinf[serve]'")
         from fastinf.cli.loading import describe_model, leads, load_fused, tensor_parallel
@@ -98,7 +123,7 @@ def serve(
             listener.bind(host, port) if leads(group) else nullcontext() as address,
         ):
             kind = sentence_models.encoder_kind(model, config, revision, variant)
-            for_engine = group or cache_gib is not None or kv_cache_dtype != "auto"
+            for_engine = group or engine_options
             if kind and for_engine:
                 raise ValueError(f"{_ENGINE_FLAGS} are for a model that generates text")
             options = {"generates": not kind, "skip_padding": bool(kind)}
@@ -113,7 +138,7 @@ def serve(
                     raise ValueError(f"{_ENGINE_FLAGS} are for a model that reads text")
                 service = _transcriber(loaded, tokenizer, name or model, revision)
             else:
-                engine = _create_engine(loaded, tokenizer, cache_gib, kv_cache_dtype)
+                engine = _create_engine(loaded, tokenizer, engine_options)
                 if address is None:
                     # torchrun signals every rank, and the first needs the others while it drains.
                     with listener.draining_on_signals(None):
@@ -122,15 +147,22 @@ def serve(
                 model_type = loaded.config.model_type
                 service = GenerationService(engine, name or model, model_type, max_queue)
             assert address is not None
-            _run(service, address, api_key, max_queue, describe_model(loaded))
+            _run(service, address, api_key, max_queue, list(adapters), describe_model(loaded))
 
 
-def _create_engine(
-    model: Any,
-    tokenizer: str | None,
-    cache_gib: float | None,
-    kv_cache_dtype: Literal["auto", "int8"],
-) -> "Engine":
+def _adapters(pairs: list[str], served: str) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, path = pair.partition("=")
+        if not (name and path) or name in (served, *adapters):
+            raise typer.BadParameter(
+                f"--lora is {pair!r}, expected NAME=PATH with a name of its own"
+            )
+        adapters[name] = path
+    return adapters
+
+
+def _create_engine(model: Any, tokenizer: str | None, options: dict[str, Any]) -> "Engine":
     from transformers import AutoTokenizer
 
     from fastinf.engine.engine import Engine
@@ -138,9 +170,8 @@ def _create_engine(
     engine = Engine(
         model,
         tokenizer=AutoTokenizer.from_pretrained(tokenizer) if tokenizer else None,
-        cache_bytes=None if cache_gib is None else int(cache_gib * 2**30),
         cache_fraction=_CACHE_FRACTION,
-        kv_cache_dtype=kv_cache_dtype,
+        **options,
     )
     if engine.tokenizer is None:
         raise ValueError("the checkpoint has no tokenizer: name one with --tokenizer")
@@ -158,13 +189,19 @@ def _transcriber(model: Any, source: str | None, name: str, revision: str | None
 
 
 def _run(
-    service: "Service", address: socket, api_key: str | None, max_queue: int, weights: str
+    service: "Service",
+    address: socket,
+    api_key: str | None,
+    max_queue: int,
+    adapters: list[str],
+    weights: str,
 ) -> None:
     """Answers requests until a signal, lets the open ones finish, and closes the service."""
     from fastinf.server import listener
     from fastinf.server.app import create_app
 
-    server = listener.create_server(create_app(service, api_key=api_key, max_queue=max_queue))
+    app = create_app(service, api_key=api_key, max_queue=max_queue, adapters=adapters)
+    server = listener.create_server(app)
     with listener.draining_on_signals(server), closing(service):
         # A full collection would walk all of torch's and transformers' objects, and stall streams.
         gc.freeze()

@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from fastinf.engine.drafting import Drafter
 from fastinf.engine.outputs import Logprobs, Stats, Update
 from fastinf.engine.paged import PagedModel
 from fastinf.engine.pages import Chunk
 from fastinf.engine.ragged import Ragged, SchedulingError, SchedulingResult, Uid
-from fastinf.engine.readout import Readout, logits_indices, scored_tokens
+from fastinf.engine.readout import Drafts, Readout, logits_indices, scored_tokens
 from fastinf.engine.request import Failure, Outbox, Request
 from fastinf.engine.scheduler import Plan, Scheduler
 from fastinf.errors import Unsupported
@@ -27,16 +28,25 @@ class EngineCore:
 
     If the model `overlaps`, a step launches its pass before it reads the previous pass's tokens,
     which reach it on the device. So the host plans and detokenises while the device computes.
+    Drafts need every token on the host, so passes do not overlap while the load allows drafts.
     """
 
-    def __init__(self, model: PagedModel, max_tokens: int | None, max_sequences: int) -> None:
-        self.model, self._totals = model, Stats()
+    def __init__(
+        self,
+        model: PagedModel,
+        max_tokens: int | None,
+        max_sequences: int,
+        drafter: Drafter | None = None,
+    ) -> None:
+        self.model, self._drafter, self._totals = model, drafter, Stats()
         smooth = max_tokens is None and model.device.type == "cpu"
         limits = max_tokens or DEFAULT_BATCH_TOKENS, max_sequences
+        self._max_tokens = limits[0]
         self.scheduler = Scheduler(model, *limits, self._totals, smooth=smooth)
         self.ragged = Ragged(model, *limits)
         self.touched: set[Outbox] = set()  # those with news, until the loop has seen it
         self._unread: Readout | None = None
+        self._arrived: list[Request] = []  # since the last step, and with an adapter of their own
         self._thorough = False  # whether the next check of the weights samples their values
 
     @property
@@ -62,6 +72,8 @@ class EngineCore:
             for answer in answers:
                 answer.outbox = outbox
             self.scheduler.add(request)
+            if request.params.adapter is not None:
+                self._arrived.append(request)
 
     def abort(self, outbox: Outbox, index: int | None = None) -> None:
         """Ends one request of an outbox or all of them, and frees their pages."""
@@ -84,33 +96,45 @@ class EngineCore:
             self._fail_all([*self.scheduler.running, *self.scheduler.waiting.by_age], error)
             return
         self._thorough = False
-        if self.scheduler.must_preempt():  # which needs every token on the host
+        self._fail_without_adapter(self._arrived)
+        self._arrived.clear()
+        may_draft = bool(self._drafter) and self.model.cost.has_room(len(self.scheduler.running))
+        if may_draft or self.scheduler.must_preempt():  # which needs every token on the host
             self._deliver()
         if plan := self.scheduler.plan():
-            self._run(plan)
+            self._run(plan, may_draft and all(request.sequence.pending == 1 for request in plan))
         elif self._unread:
             self._deliver()
         elif self.scheduler.waiting:
             self._fail_oldest()
 
-    def _run(self, plan: Plan) -> None:
+    def _run(self, plan: Plan, may_draft: bool) -> None:
         # Single tokens are quickest when they come first. Those still on the device lead them.
         previous = self._unread
         carried = [request for request in plan if request in previous.ready] if previous else []
         order = (*carried, *sorted(plan, key=lambda request: plan[request] > 1))
         plan = {request: plan[request] for request in order}
-        chunks = [Chunk(request.sequence, size) for request, size in plan.items()]
         scored = scored_tokens(plan)
+        drafts: Drafts = {}
 
         def read(logits: Tensor) -> Readout:
             self._deliver()  # first, as penalties and constraints depend on the tokens so far
-            return Readout(plan, scored, logits, self.model.lockstep_group)
+            return Readout(plan, scored, drafts, logits, self.model.lockstep_group)
 
         start, seconds = time.perf_counter(), self._totals.pass_seconds
         try:
             ids = previous.device_ids(carried) if previous and carried else None
-            readout = self.model.run(chunks, read, logits_indices(plan, scored), ids)
+            drafts = self._append_drafts(plan) if may_draft else {}
+            chunks = [Chunk(r.sequence, size + len(drafts.get(r, ()))) for r, size in plan.items()]
+            wanted = logits_indices(plan, scored)
+            if drafts:
+                wanted = list(range(sum(chunk.size for chunk in chunks)))
+            readout = self.model.run(chunks, read, wanted, ids, repeats=bool(drafts))
+            if drafts:
+                chunks = self._settle_drafts(drafts, readout)
         except BaseException as error:
+            for request in drafts:
+                self.model.pool.truncate(request.sequence, request.sequence.cached + 1)
             # A prompt is the likely cause, as of running out of memory. The rest try again.
             prompts = [r for r, size in plan.items() if size > 1 or not r.prompt.first_token_time]
             self._fail_all(prompts or plan, error)
@@ -126,8 +150,26 @@ class EngineCore:
         for request in readout.ready:
             request.expect_token()
         self._unread = readout
-        if not self.model.overlaps:
+        if drafts or not self.model.overlaps:
             self._deliver()
+
+    def _append_drafts(self, plan: Plan) -> Drafts:
+        assert self._drafter
+        drafts = self._drafter.propose(list(plan), self._max_tokens - len(plan))
+        for request, draft in drafts.items():
+            request.sequence.tokens += draft
+            self.model.pool.reserve({request.sequence: []})
+        return drafts
+
+    def _settle_drafts(self, drafts: Drafts, readout: Readout) -> list[Chunk]:
+        """Drops the drafted tokens that were wrong, and returns the pass's chunks without them."""
+        readout.wait()
+        chunks = [Chunk(own.sequence, len(readout.tokens_of(own))) for own in readout.ready]
+        for sequence, size in chunks:
+            self.model.pool.truncate(sequence, sequence.cached + size)
+            self._totals.accepted_tokens += size - 1
+        self._totals.drafted_tokens += sum(map(len, drafts.values()))
+        return chunks
 
     def _deliver(self) -> None:
         """Reads the results of the last pass, if they are unread, and posts their updates."""
@@ -176,6 +218,8 @@ class EngineCore:
     def _retire(self, request: Request) -> None:
         request.done = True
         self.scheduler.remove(request)
+        if self._drafter:
+            self._drafter.forget(request)
         unfinished = request.outbox.requests
         del unfinished[request.index][request]
         if not unfinished[request.index]:
@@ -214,3 +258,10 @@ class EngineCore:
                 self.scheduler.preempt(request)
             self.ragged.drop_pages()
             self.model.pool.forget()
+            self._fail_without_adapter([*self.scheduler.waiting.by_age])
+
+    def _fail_without_adapter(self, requests: list[Request]) -> None:
+        for request in requests:
+            if (name := request.params.adapter) not in self.model.adapters:
+                error = ValueError(f"the adapter {name!r} is gone, or one is merged into the model")
+                self._fail(request, error, is_own=True)

@@ -8,6 +8,7 @@ import torch
 from fastinf.hf.padding import Reader, read_by
 from fastinf.kernels.int8_cache import quantize_heads
 from fastinf.kernels.launch import Kernels
+from fastinf.model.adapters import AdapterSet
 from fastinf.model.batch import Integers
 from fastinf.model.cross_kv import CrossKvCache
 from fastinf.model.kv_cache import PagedKvCache
@@ -15,7 +16,12 @@ from fastinf.model.stack import Stack
 
 
 def encode(
-    encoder: Any, stack: Stack, cache: PagedKvCache, prompts: list[list[int]], pages: Integers
+    encoder: Any,
+    stack: Stack,
+    cache: PagedKvCache,
+    prompts: list[list[int]],
+    pages: Integers,
+    adapters: AdapterSet | None,
 ) -> None:
     """Writes every layer's keys and values of each prompt to its row of `pages`."""
     lengths = np.array(list(map(len, prompts)))
@@ -29,7 +35,7 @@ def encode(
         states = encoder(input_ids=padded, attention_mask=real.long())[0][real][None]
     kernels, targets = Kernels(stack.device), iter(cache.views)
     for sublayer in stack.cross_sublayers:
-        for heads in sublayer.keys_and_values(kernels, states):
+        for heads in sublayer.keys_and_values(kernels, states, adapters):
             by_token = heads[0].transpose(0, 1)
             next(targets)[page, :, slot] = quantize_heads(by_token) if cache.is_int8 else by_token
 

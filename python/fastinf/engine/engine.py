@@ -17,23 +17,28 @@ from fastinf.checkpoints.companions import load_tokenizer
 from fastinf.checkpoints.dtypes import Dtype
 from fastinf.checkpoints.sources import Source
 from fastinf.engine import checks
+from fastinf.engine.adapters import Sources
 from fastinf.engine.constraints import ConstraintCompiler
 from fastinf.engine.core import EngineCore
+from fastinf.engine.drafting import Drafter, LookupDrafter, ModelDrafter
 from fastinf.engine.loop import Loop
 from fastinf.engine.outputs import Completion, Stats, Update
-from fastinf.engine.paged import PagedModel
+from fastinf.engine.paged import PagedModel, default_budget
 from fastinf.engine.parser import RequestParser, is_conversation, tokenize
 from fastinf.engine.ragged import SchedulingResult, Uid, read_uid, read_uids
 from fastinf.engine.request import Outbox
 from fastinf.engine.stream import AsyncStream, OnError, StepQueue, Stream, parse_all
+from fastinf.hf.adapters import unwrapped
 from fastinf.hf.generate import Generate
 from fastinf.hf.loading import load_model
 from fastinf.hf.surgery import activate
 from fastinf.hf.weight_plan import update_weights
-from fastinf.kernels.weight import Encoding
+from fastinf.kernels.weight import Quantization
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_ASSISTANT_SHARE = 5  # a draft model takes one part in so many of the cache
 
 
 class Engine:
@@ -48,6 +53,10 @@ class Engine:
     default that is 768, and on a CPU fewer while streams are decoding. The cache keeps the model's
     dtype, or with ``kv_cache_dtype="int8"`` fits more tokens at a small cost in accuracy.
 
+    `adapters` maps names to the folders or hub names of LoRA adapters, for a request's `adapter`.
+    Drafts come from the smaller `assistant_model`, which takes a fifth of the cache, or are up to
+    `prompt_lookup_num_tokens` of a request's own text. They change its speed, not its answer.
+
     Any thread may call it. Passes run on a thread of the engine's own, and serve all callers.
     """
 
@@ -58,7 +67,7 @@ class Engine:
         tokenizer: Any = None,
         device: torch.device | str | int | None = None,
         dtype: Dtype | None = None,
-        quantize: Encoding | None = None,
+        quantize: Quantization | None = None,
         tp_group: "ProcessGroup | None" = None,
         cache_bytes: int | None = None,
         cache_fraction: float | None = None,
@@ -66,7 +75,18 @@ class Engine:
         max_batch_tokens: int | None = None,
         max_sequences: int = 256,
         kv_cache_dtype: Literal["auto", "int8"] = "auto",
+        adapters: Sources | None = None,
+        assistant_model: nn.Module | Source | None = None,
+        prompt_lookup_num_tokens: int | None = None,
     ) -> None:
+        if prompt_lookup_num_tokens is not None:
+            checks.integer("prompt_lookup_num_tokens", prompt_lookup_num_tokens, 1)
+            if assistant_model is not None:
+                raise ValueError("give either prompt_lookup_num_tokens or assistant_model")
+        if not isinstance(adapters, Mapping | None):
+            raise TypeError(
+                f"adapters is {reprlib.repr(adapters)}, expected a dict of names to folders"
+            )
         if kv_cache_dtype not in ("auto", "int8"):
             raise ValueError(f"kv_cache_dtype is {kv_cache_dtype!r}, expected 'auto' or 'int8'")
         if cache_bytes is not None:
@@ -81,31 +101,24 @@ class Engine:
         if tokenizer is not None and not hasattr(tokenizer, "decode"):
             raise TypeError(f"tokenizer is a {type(tokenizer).__name__}, expected a tokenizer")
 
-        changes: dict[str, Any] = {"dtype": dtype, "quantize": quantize, "tp_group": tp_group}
-        changes = {name: value for name, value in changes.items() if value is not None}
-        if not isinstance(model, nn.Module):
-            model = activate(load_model(model, device=device, **changes, causal=True), strict=True)
-        elif not hasattr(model, "generate"):
-            raise TypeError(f"{type(model).__name__} is not a causal language model")
-        else:
-            if device is not None:
-                model.to(device)
-            if changes or not Generate.find(model):
-                update_weights(model, **changes)
-                activate(model)
-
-        self._module = model
+        self._module = _replaced(model, device, dtype=dtype, quantize=quantize, tp_group=tp_group)
         if tokenizer is not None:
             self.tokenizer = tokenizer
-        self._model = PagedModel(
-            model,
-            cache_bytes,
-            cache_fraction,
-            int(block_size),
-            max_sequences,
-            kv_cache_dtype == "int8",
-        )
-        self._core = EngineCore(self._model, max_batch_tokens, max_sequences)
+        layout = int(block_size), max_sequences, kv_cache_dtype == "int8"
+        draft = None
+        if assistant_model is not None:
+            if cache_bytes is None and not (cache_fraction and self._module.device.type == "cuda"):
+                cache_bytes = default_budget(self._module.device, None)
+            assistant = _replaced(assistant_model, self._module.device)
+            share = cache_bytes and cache_bytes // _ASSISTANT_SHARE
+            fraction = cache_fraction and cache_fraction / _ASSISTANT_SHARE
+            draft = PagedModel(assistant, share, fraction, *layout)
+            cache_bytes = cache_bytes and share and cache_bytes - share
+        self._model = PagedModel(self._module, cache_bytes, cache_fraction, *layout, adapters)
+        drafter: Drafter | None = ModelDrafter(self._model, draft) if draft else None
+        if prompt_lookup_num_tokens:
+            drafter = LookupDrafter(self._model, int(prompt_lookup_num_tokens))
+        self._core = EngineCore(self._model, max_batch_tokens, max_sequences, drafter)
         self._loop = Loop(self._core)
         self._steps = StepQueue(self._loop)
         self._compiler: tuple[Any, ConstraintCompiler] | None = None  # and its tokenizer
@@ -283,6 +296,22 @@ class Engine:
             if self._model.lockstep_group:
                 self._loop.call(partial(_raise_together, self._model, error))
             raise
+
+
+def _replaced(model: nn.Module | Source, device: Any, **changes: Any) -> Any:
+    """Returns a replaced language model: loaded, or the given one with `changes` made in place."""
+    changes = {name: value for name, value in changes.items() if value is not None}
+    if not isinstance(model, nn.Module):
+        return activate(load_model(model, device=device, **changes, causal=True), strict=True)
+    module = unwrapped(model)
+    if not hasattr(module, "generate"):
+        raise TypeError(f"{type(module).__name__} is not a causal language model")
+    if device is not None:
+        module.to(device)
+    if changes or not Generate.find(module):
+        update_weights(module, **changes)
+        activate(module)
+    return module
 
 
 def _raise_together(model: PagedModel, error: Exception) -> None:

@@ -64,3 +64,5 @@ class Stats:
     passes: int = 0
     pass_seconds: float = 0.0  # in the model and the sampler
     loop_seconds: float = 0.0  # all of the loop's work, passes included
+    drafted_tokens: int = 0  # that passes have checked
+    accepted_tokens: int = 0  # and found right

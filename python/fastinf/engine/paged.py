@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastinf.engine import encoder
+from fastinf.engine.adapters import Adapters, Sources
 from fastinf.engine.pages import Chunk, PagePool
 from fastinf.errors import Unsupported
 from fastinf.hf.language import LanguageModel, language_model
@@ -21,6 +22,7 @@ from fastinf.model.batch import Batch, Integers
 from fastinf.model.kv_cache import KvCacheSpec, PagedKvCache
 from fastinf.model.recurrent_state import RecurrentStates, StateSpec
 from fastinf.model.runner import Runner
+from fastinf.model.speculation import PassCost
 from fastinf.parallel.group import TPGroup
 from fastinf.probes.tables import int8_cache_probes
 
@@ -57,7 +59,9 @@ class _PassInput(NamedTuple):
     slots: list[int]  # empty without recurrent states
     sources: list[list[int]]  # these two are empty without an encoder
     source_pages: list[list[int]]
+    adapters: list[str | None]
     logits_indices: list[int] | None
+    repeats: bool  # passes of this shape will recur, although some sequence has several tokens
 
 
 class PagedModel:
@@ -75,6 +79,7 @@ class PagedModel:
         page_size: int,
         max_sequences: int,
         int8_cache: bool,
+        adapters: Sources | None = None,
     ) -> None:
         self._model = model
         found = self._find()
@@ -85,6 +90,7 @@ class PagedModel:
         if self.outputs > self.vocabulary:
             raise Unsupported("fastinf.Engine cannot run a head with more tokens than embeddings")
 
+        self.adapters = Adapters(model, found, adapters or {})
         specs = _as_int8(runner) if int8_cache else layout.cache_specs
         groups = len(runner.stack.page_groups)
         block_bytes = groups * PagedKvCache.page_bytes(specs, page_size)
@@ -93,7 +99,7 @@ class PagedModel:
             usable = max_sequences * (
                 -(-layout.positions // page_size) * block_bytes + 2 * state_bytes
             )
-            cache_bytes = min(_default_budget(self.device, cache_fraction), usable)
+            cache_bytes = min(default_budget(self.device, cache_fraction), usable)
         # Recurrent states take up to half of the budget.
         slots = state_bytes and min(max(cache_bytes // 2 // state_bytes, 1), max_sequences)
         blocks = max(cache_bytes - slots * state_bytes, 0) // block_bytes
@@ -174,7 +180,7 @@ class PagedModel:
                 "the model has another dtype, device or size than when this Engine was made: "
                 "make a new Engine"
             )
-        same = same and self._read_versions() == self._versions
+        same = same and self._read_versions() == self._versions and self.adapters.are_current(found)
         if same and (not thorough or self._read_sample() == self._sample):
             return False
         self._remember(found)
@@ -186,17 +192,20 @@ class PagedModel:
         read: Callable[[Tensor], Result],
         logits_indices: list[int] | None = None,
         device_ids: Tensor | None = None,
+        *,
+        repeats: bool = False,
     ) -> Result:
         """Runs a pass, and returns `read` of its logits, which it must not keep.
 
         They are those of each chunk's last token, or of the tokens at `logits_indices`.
-        `device_ids` replace the first ids.
+        `device_ids` replace the first ids. A pass that `repeats` is recorded, if it is short.
         """
-        inputs = _PassInput([], [], [], [], [], [], [], logits_indices)
+        inputs = _PassInput([], [], [], [], [], [], [], [], logits_indices, repeats)
         for sequence, size in chunks:
             inputs.ids.extend(sequence.tokens[sequence.cached : sequence.cached + size])
             inputs.cached.append(sequence.cached)
             inputs.sizes.append(size)
+            inputs.adapters.append(sequence.adapter)
             inputs.pages.append(sequence.pages)
             if sequence.slot is not None:
                 inputs.slots.append(sequence.slot)
@@ -255,13 +264,16 @@ class PagedModel:
         head, finish = self._head_of(runner)
         self._take_cache()
         batch = _pack(inputs, self.pool.groups, device_ids)
+        self.adapters.apply(batch, inputs.adapters)
         if inputs.sources:
             pages = _table(inputs.source_pages)
             if new := [row for row, cached in enumerate(inputs.cached) if not cached]:
                 module, prompts = self._model.get_encoder(), [inputs.sources[row] for row in new]
-                encoder.encode(module, runner.stack, self._cache, prompts, pages[new])
+                encoder.encode(
+                    module, runner.stack, self._cache, prompts, pages[new], batch.adapters
+                )
             batch.cross = encoder.paged_cross(self._cache, inputs.sources, pages)
-        with runner.logits(batch, self._cache, head) as logits:
+        with runner.logits(batch, self._cache, head, repeats=inputs.repeats) as logits:
             result = read(finish(logits))
         self._backbone.count_fused(1)
         return result
@@ -287,7 +299,8 @@ class PagedModel:
     def _remember(self, found: LanguageModel) -> None:
         # A strong reference to the runner would keep the old weights of a model that has moved.
         self._backbone, self._runner = found.backbone, weakref.ref(found.runner)
-        self._head_of = found.head_of
+        self._head_of, self.cost = found.head_of, PassCost.of(found.runner, found.head)
+        self.adapters.follow(found)
         # Parameters of other types are quantised, and cannot be written.
         self._plain = [p for p in found.backbone.module.parameters() if type(p) is nn.Parameter]
         self._counted = [p for p in self._plain if not p.is_inference()]
@@ -339,7 +352,7 @@ def _layout_of(found: LanguageModel) -> _Layout:
     )
 
 
-def _default_budget(device: torch.device, fraction: float | None) -> int:
+def default_budget(device: torch.device, fraction: float | None) -> int:
     if device.type != "cuda":
         return DEFAULT_CACHE_BYTES
     spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -12,7 +12,7 @@ from fastinf.model.kv_cache import KvCacheSpec
 
 NO_PAGE = -1  # stands in a sequence's list for a page that its window has left behind
 
-_Key = tuple[bytes, int]  # the digest of all tokens up to a page's end, and the page's group
+_Key = tuple[bytes, int]  # a digest of the adapter and the tokens to a page's end; its group
 
 
 @dataclass(eq=False, slots=True)
@@ -25,6 +25,7 @@ class Sequence:
     source: list[int] = field(default_factory=list)  # what an encoder-decoder's encoder reads
     source_pages: list[int] = field(default_factory=list)  # what cross-attention reads
     slot: int | None = None  # of the recurrent states, in a model that has them
+    adapter: str | None = None  # its name; None for what the model has active
 
     @property
     def pending(self) -> int:
@@ -166,14 +167,22 @@ class PagePool:
         while not cached and sequence.source_pages:
             self._release(sequence.source_pages.pop())
         del sequence.digests[cached // self.size :]
-        # From the end, so that a prefix is evicted after the pages that continue it.
-        while len(sequence.pages) > self.blocks_for(cached) * self.groups:
-            self._release(sequence.pages.pop())
+        self._free_past(sequence, cached)
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """Drops the tokens from `length` on, none of which is committed, and frees their pages."""
+        del sequence.tokens[length:]
+        self._free_past(sequence, length)
 
     def forget(self) -> None:
         """Empties the prefix cache of its idle pages."""
         while self._idle:
             self._blank.append(self._evict())
+
+    def _free_past(self, sequence: Sequence, tokens: int) -> None:
+        # From the end, so that a prefix is evicted after the pages that continue it.
+        while len(sequence.pages) > self.blocks_for(tokens) * self.groups:
+            self._release(sequence.pages.pop())
 
     def _shares(self, sequence: Sequence) -> bool:
         return not (self.slots or sequence.source)
@@ -189,7 +198,8 @@ class PagePool:
         digests = sequence.digests
         for start in range(len(digests) * self.size, (block + 1) * self.size, self.size):
             tokens = array("q", sequence.tokens[start : start + self.size]).tobytes()
-            digests.append(sha256((digests[-1] if start else b"") + tokens).digest())
+            before = digests[-1] if start else sha256(ascii(sequence.adapter).encode()).digest()
+            digests.append(sha256(before + tokens).digest())
         return digests[block]
 
     def _hold(self, page: int) -> int:

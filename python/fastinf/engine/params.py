@@ -79,6 +79,7 @@ class SamplingParams:
     stop_strings: tuple[str, ...] = ()
     skip_special_tokens: bool = True
     seed: int | None = None
+    adapter: str | None = None
 
     def updated(self, given: Mapping[str, Any], vocabulary: int) -> "SamplingParams":
         """Returns a copy with the `given` options, validated. None turns an option off."""
@@ -196,6 +197,10 @@ def _read(name: str, value: Any, vocabulary: int) -> Any:
             return _read_constraint(name, value)
         case "eos_token_id":
             return tuple(checks.token_ids(name, _listed(value), vocabulary))
+        case "adapter":
+            if not isinstance(value, str):
+                raise TypeError(f"adapter is {reprlib.repr(value)}, expected an adapter's name")
+            return value
         case "stop_strings":
             texts = _listed(value)
             if not isinstance(texts, list | tuple) or not all(

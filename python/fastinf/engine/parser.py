@@ -50,6 +50,7 @@ class RequestParser:
         template_options = self._template_options | _take_template_options(own)
         params = self._params.updated(own, self._model.outputs)
         params = self._defaults.resolve(params, self._options.keys() | own.keys())
+        self._model.adapters.check(params.adapter)
         if self._tokenizer is None and params.stop_strings:
             raise ValueError(_NO_TOKENIZER)
         ids = tokenize(self._model, self._tokenizer, prompt, **template_options)

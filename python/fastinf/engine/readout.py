@@ -1,6 +1,6 @@
 """Samples and scores the logits of a pass on the device, and reads the results back later."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,9 +11,11 @@ from fastinf.engine.sampler import compute_logprobs, sample
 from fastinf.engine.scheduler import Plan
 from fastinf.kernels.sampling import upload
 from fastinf.model.decoding import LateReader
+from fastinf.model.speculation import common_prefix
 from fastinf.parallel.group import TPGroup
 
 Scored = dict[Request, list[int]]  # the tokens of each prompt that a pass gives log-probabilities
+Drafts = Mapping[Request, Sequence[int]]
 
 
 def scored_tokens(plan: Plan) -> Scored:
@@ -45,12 +47,14 @@ class Readout:
     """The results of one pass, on their way to the host. Only `wait` waits for the device.
 
     `ready` has the requests whose pending tokens the pass completes, each with its place among the
-    sampled tokens. With `tp_group`, those tokens are rank 0's.
+    sampled tokens. With `tp_group`, those tokens are rank 0's. A request with a draft has a row of
+    logits, and so a sampled token, more for each drafted one.
     """
 
     def __init__(
-        self, plan: Plan, scored: Scored, logits: Tensor, tp_group: TPGroup | None
+        self, plan: Plan, scored: Scored, drafts: Drafts, logits: Tensor, tp_group: TPGroup | None
     ) -> None:
+        self._drafts = drafts
         self._reader = LateReader(logits.device, lag=0)
         self._scored, start = scored, len(plan)
         for request, tokens in scored.items():
@@ -60,22 +64,26 @@ class Readout:
 
         self.ready: dict[Request, int] = {}
         rows: list[int] = []
-        for row, (request, size) in enumerate(plan.items()):
-            if size == request.sequence.pending and not request.done:
+        samplers, row = [], 0
+        for request, size in plan.items():
+            draft = drafts.get(request, ())
+            if size + len(draft) == request.sequence.pending and not request.done:
                 self.ready[request] = len(rows)
-                rows.append(row)
+                rows += range(row, row + 1 + len(draft))
+                samplers += request.sampler.along(draft)
+            row += 1 + len(draft)
 
-        samplers = [request.sampler for request in self.ready]
         if _is_leading(rows):
             self._tokens = sample(logits[: len(rows)], samplers)
         else:
             self._tokens = sample(logits, samplers, rows)
         if tp_group and rows:
             tp_group.broadcast(self._tokens)
-        self._reported = [request for request in self.ready if request.params.logprobs is not None]
+        reported = [request for request in self.ready if request.params.logprobs is not None]
+        self._reported = places = [place for own in reported for place in self._places(own)]
         found: tuple[Tensor, ...] = ()
-        if places := [self.ready[request] for request in self._reported]:
-            top = max(request.params.logprobs or 0 for request in self._reported)
+        if places:
+            top = max(request.params.logprobs or 0 for request in reported)
             found = compute_logprobs(logits, self._take(places), top, [rows[at] for at in places])
         self._reader.request(self._tokens, *found)
 
@@ -86,7 +94,15 @@ class Readout:
 
     def wait(self) -> None:
         """Waits until the results are on the host, for `prompt_scores` and `new_tokens`."""
-        *self._scores, self._sampled = self._reader.collect(drain=True)
+        if results := list(self._reader.collect(drain=True)):
+            *self._scores, sampled = results
+            self._sampled, *self._logprobs = (tensor.tolist() for tensor in sampled)
+
+    def tokens_of(self, request: Request) -> list[int]:
+        """Returns a request's new tokens: those that its draft foresaw, and the one after."""
+        first, draft = self.ready[request], self._drafts.get(request, ())
+        tokens = self._sampled[first : first + len(draft) + 1]
+        return tokens[: common_prefix(draft, tokens) + 1] if draft else tokens
 
     def prompt_scores(self) -> Iterator[tuple[Request, list[Logprobs]]]:
         for (request, tokens), (values, ids) in zip(
@@ -95,12 +111,18 @@ class Readout:
             yield request, list(map(_entry, tokens, values.tolist(), ids.tolist()))
 
     def new_tokens(self) -> Iterator[tuple[Request, int, Logprobs | None]]:
-        tokens, *found = (tensor.tolist() for tensor in self._sampled)
-        entries = {
-            request: _entry(tokens[self.ready[request]], values, ids[: request.params.logprobs])
-            for request, values, ids in zip(self._reported, *found, strict=True)
-        }
-        return zip(self.ready, tokens, map(entries.get, self.ready), strict=True)
+        found = {place: rest for place, *rest in zip(self._reported, *self._logprobs, strict=True)}
+        for request, first in self.ready.items():
+            for place, token in enumerate(self.tokens_of(request), first):
+                logprobs = None
+                if place in found:
+                    values, ids = found[place]
+                    logprobs = _entry(token, values, ids[: request.params.logprobs])
+                yield request, token, logprobs
+
+    def _places(self, request: Request) -> range:
+        first = self.ready[request]
+        return range(first, first + 1 + len(self._drafts.get(request, ())))
 
     def _take(self, places: list[int]) -> Tensor:
         if _is_leading(places):

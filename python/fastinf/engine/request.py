@@ -49,7 +49,7 @@ class Request:
     ) -> None:
         self.index, self.sample, self.prompt = index, sample, prompt
         self.params, self.limit, self.sampler = params, limit, sampler
-        self.sequence = Sequence((decoder_start or prompt.tokens).copy())
+        self.sequence = Sequence((decoder_start or prompt.tokens).copy(), adapter=params.adapter)
         if decoder_start:  # the prompt is then an encoder's
             self.sequence.source = prompt.tokens
         self._start = len(self.sequence.tokens)

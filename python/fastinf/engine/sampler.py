@@ -58,6 +58,21 @@ class Sampler:
         forked._constraint = self._constraint and self._constraint.copy()
         return forked
 
+    def ahead(self, steps: int) -> "Sampler":
+        """Returns a sampler with the noise of a later step, and the penalties of this one."""
+        later = copy.copy(self)
+        later._step += steps
+        return later
+
+    def along(self, draft: Sequence[int]) -> list["Sampler"]:
+        """Returns the sampler of each step, should the draft come true. It takes no constraint."""
+        samplers = [self]
+        for token in draft:
+            changes = self._penalizes or self._banned
+            samplers.append(samplers[-1].fork(0) if changes else copy.copy(samplers[-1]))
+            samplers[-1].accept(token)
+        return samplers
+
     def draw(self, row: int) -> Draw:
         """Describes how to sample the next token from a row of the logits."""
         params, mask = self._params, self._constraint.mask() if self._constraint else None

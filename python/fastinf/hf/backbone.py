@@ -27,6 +27,7 @@ from fastinf.parallel.zero_extension import zero_extended
 from fastinf.policies.base import policy_for
 from fastinf.policies.binding import bind, check_modules
 from fastinf.policies.blueprint import check_blueprint
+from fastinf.policies.lora import base_parameters, lora_layers
 
 # Any other is the user's own function, which may compute anything.
 _STANDARD_ATTENTION = ("eager", "sdpa", "flash_attention", "flex_attention")
@@ -166,7 +167,7 @@ class Backbone(Override):
     def untranspose(self) -> None:
         """Gives transposed weights their stock layout, until the next call."""
         with self._lock:
-            for name, parameter in self.module.named_parameters():
+            for name, parameter in base_parameters(self.module).items():
                 if name in self._fused_names and not parameter.is_contiguous():
                     self.release()
                     separate(parameter)
@@ -223,6 +224,10 @@ class Backbone(Override):
         check_modules(self.module)
         policy = policy_class(self.module)
         spec = policy.spec()
+        if lora_layers(self.module):  # added since the receipt, which says nothing of them
+            receipt = None
+            if self.tp_group:
+                raise Unsupported("an adapter in a sharded model: give it to an Engine instead")
         if receipt is None:  # a model with a receipt has just been built from its config
             check_blueprint(policy, self.shard_specs)
         if getattr(config, "is_causal", None) not in (None, spec.causal):
@@ -231,7 +236,7 @@ class Backbone(Override):
         if tp_group:
             stack = stack.for_rank(tp_group.rank, tp_group.size)
         runner = Runner(stack, tp_group)
-        check_kernels(runner)
+        check_kernels(runner, lora=bool(lora_layers(self.module)))
         if fused := forward_from_receipt(receipt, policy, runner):
             return fused
         if not tp_group:
@@ -242,9 +247,8 @@ class Backbone(Override):
         return FusedForward(policy, runner, checked.output_class, checked.cached_heads)
 
     def _separate(self) -> None:
-        for name, parameter in self.module.named_parameters():
-            # An adapter added since has moved the weight to its `base_layer`.
-            if name.replace(".base_layer", "") in self._fused_names:
+        for name, parameter in base_parameters(self.module).items():
+            if name in self._fused_names:
                 separate(parameter)
         self._fused_names.clear()
 

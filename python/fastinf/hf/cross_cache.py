@@ -16,6 +16,7 @@ from fastinf.errors import Unsupported
 from fastinf.hf.cache import CacheAdapter
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import is_aligned
+from fastinf.model.adapters import AdapterSet
 from fastinf.model.batch import Integers, spans, to_host
 from fastinf.model.cross_kv import CrossKvCache
 from fastinf.model.kv_cache import DenseKvCache
@@ -42,7 +43,9 @@ class EncoderDecoderAdapter(CacheAdapter):
     def publish(self, cache: Any, dense: DenseKvCache) -> None:
         super().publish(self._trimmed(cache.self_attention_cache), dense)
 
-    def open_cross(self, cache: Any, batch: int, arguments: dict[str, Any]) -> CrossKvCache:
+    def open_cross(
+        self, cache: Any, batch: int, arguments: dict[str, Any], adapters: AdapterSet | None
+    ) -> CrossKvCache:
         """Returns the keys and values of a call's encoder states: the cache's, if it has them."""
         if cache is not None and arguments.get("use_cache") is False:  # families differ in this
             raise Unsupported("a cache together with use_cache=False")
@@ -56,7 +59,11 @@ class EncoderDecoderAdapter(CacheAdapter):
         if tensors is None:
             kernels, states = Kernels(runner.device), states.detach().contiguous()
             parts = runner.stack.cross_sublayers
-            tensors = [tensor for part in parts for tensor in part.keys_and_values(kernels, states)]
+            tensors = [
+                tensor
+                for part in parts
+                for tensor in part.keys_and_values(kernels, states, adapters)
+            ]
         return CrossKvCache(tensors, starts, stops - starts)
 
     def _cached_cross(self, cache: Any, batch: int, slots: int) -> list[Tensor] | None:

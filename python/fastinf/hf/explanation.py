@@ -20,7 +20,7 @@ class Explanation:
     replaced_layers: int = 0  # that an inference call would now run fused
     replaced: dict[str, str] = field(default_factory=dict)  # backbone: family, dtype and device
     declined: dict[str, str] = field(default_factory=dict)  # backbone: reason
-    fused_calls: int = 0  # passes through a backbone; each generated token is one
+    fused_calls: int = 0  # passes through a backbone; a generated token, or a checked draft, is one
     fallbacks: dict[str, int] = field(default_factory=dict)
     native_generations: int = 0
     stock_generations: dict[str, int] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from transformers.utils import ModelOutput, output_capturing
 
 from fastinf.errors import Unsupported
+from fastinf.hf.adapters import LiveAdapters
 from fastinf.hf.cache import CacheAdapter
 from fastinf.hf.cross_cache import ENCODER_ARGUMENTS, EncoderDecoderAdapter, publish_cross
 from fastinf.hf.indices import INDICES, Indices, check_positions, read_indices
@@ -54,6 +55,7 @@ class FusedForward:
     ) -> None:
         self.policy, self.runner = policy, runner
         self.output_class, self.cached_heads = output_class, cached_heads
+        self.adapters = LiveAdapters(policy, runner.stack)
         adapter = EncoderDecoderAdapter if runner.stack.cross_sublayers else CacheAdapter
         self.cache = adapter(runner, cached_heads // runner.stack.cache_specs[0].kv_heads)
 
@@ -99,9 +101,9 @@ class FusedForward:
         arguments, images = self._read_masks(arguments, size, past)
         layer_inputs, stack = self._layer_inputs(arguments, size), self.runner.stack
         indices = read_indices(self.policy, stack, arguments, size, past, cached=cache is not None)
-        kv_cache = cross = None
+        kv_cache, cross, adapters = None, None, self.adapters.active()
         if isinstance(self.cache, EncoderDecoderAdapter):
-            cross = self.cache.open_cross(cache, size[0], arguments)
+            cross = self.cache.open_cross(cache, size[0], arguments, adapters)
         may_read = self.policy.pools_padding or not skip_padding
         if may_read and self._reads_padding(indices, past, bool(wanted)):
             if images:
@@ -120,6 +122,7 @@ class FusedForward:
         if kv_cache and size[1] > 1 and not wanted and Reader.NATIVE_LOOP in current_reader():
             batch.logits_indices = batch.sequences[:, :2].sum(1) - 1
         batch.cross, batch.multimodal = cross, _multimodal(batch, indices, images, layer_inputs)
+        batch.adapters = adapters
         flat_embeds = None if embeds is None else embeds.flatten(0, 1)
         with self.runner.turn:
             hidden = self.runner.forward(batch, size, kv_cache, flat_embeds, states)

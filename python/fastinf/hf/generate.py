@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig
+from transformers.generation import GenerateDecoderOnlyOutput, GenerationConfig, GenerationMode
 
-from fastinf.errors import Unsupported
+from fastinf.errors import Unsupported, warn
 from fastinf.hf import generate_inputs
+from fastinf.hf.adapters import unwrapped
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.beam_search import SteppedModel
 from fastinf.hf.forward import CACHE, FusedForward
@@ -19,17 +20,26 @@ from fastinf.hf.head import head_weights
 from fastinf.hf.native_loop import NativeLoop
 from fastinf.hf.override import Override, bound_signature
 from fastinf.hf.padding import Reader, read_by
+from fastinf.hf.speculative_loop import (
+    Drafter,
+    LookupDrafter,
+    ModelDrafter,
+    SpeculativeLoop,
+    check_speculation,
+)
 from fastinf.hf.suppression import with_quick_suppression
 from fastinf.model.batch import Integers
+from fastinf.model.continuation import Continuation
 from fastinf.model.cross_kv import CrossKvCache
 from fastinf.model.decoding import Prompt, beam_decoding, decoding
 from fastinf.model.runner import Runner
+from fastinf.model.speculation import PassCost
 from fastinf.model.weights import Linear
 from fastinf.policies.base import Policy, is_patched, policy_for
 from fastinf.policies.composites import Finish, finish_for, is_composite, is_language_model
 
 # transformers does not pass these to a custom loop, or has a loop of its own for them.
-_STOCK_ARGUMENTS = ("assistant_model", "assistant_tokenizer", "custom_generate", "synced_gpus")
+_STOCK_ARGUMENTS = ("assistant_tokenizer", "custom_generate", "synced_gpus")
 _TEXT_ARGUMENTS = {"attention_mask", "position_ids", "inputs_embeds"}
 
 _counting = threading.Lock()
@@ -113,12 +123,13 @@ class Generate(Override):
             raise Declined(str(obstacle)) from None
         # The streamer hears nothing until our loop has accepted the call.
         has_cache = any(kwargs.get(name) is not None for name in (CACHE, "past_key_values"))
-        loop = partial(self._loop, kwargs.get("streamer"), has_cache)
-        return kwargs | {"streamer": None, "custom_generate": loop}
+        loop = partial(self._loop, kwargs.get("streamer"), kwargs.get("assistant_model"), has_cache)
+        return kwargs | {"streamer": None, "assistant_model": None, "custom_generate": loop}
 
     def _loop(
         self,
         streamer: Any,
+        assistant: Any,
         has_cache: bool,
         model: Any,
         input_ids: Tensor,
@@ -129,7 +140,8 @@ class Generate(Override):
     ) -> Any:
         """Runs a call that stock has prepared. `has_cache` says that the caller gave the cache."""
         config, (batch, length) = generation_config, input_ids.shape
-        has_beams = config.get_generation_mode() in generate_inputs.BEAM_MODES
+        mode = config.get_generation_mode(assistant)
+        has_beams = mode in generate_inputs.BEAM_MODES
         try:
             fused = self.backbone.fused_forward()
             head, finish = self.head(fused.policy, fused.runner)
@@ -139,14 +151,23 @@ class Generate(Override):
             generate_inputs.use_dynamic_cache(fused, config, model_kwargs)
             generate_inputs.check_settings(fused, config, input_ids, model_kwargs)
             padding, last_positions = self._read_prompt(fused, input_ids, model_kwargs)
+            runner, cache, adapters = fused.runner, model_kwargs[CACHE], fused.adapters.active()
+            processors = with_quick_suppression(logits_processor, len(head.weight), runner.device)
+            loop = (SpeculativeLoop if mode == GenerationMode.ASSISTED_GENERATION else NativeLoop)(
+                config,
+                processors,
+                stopping_criteria,
+                streamer,
+                length,
+                head.weight,
+                runner.tp_group,
+            )
+            if isinstance(loop, SpeculativeLoop):
+                check_speculation(fused, config, batch)
+                drafter = _drafter(loop, config, assistant, runner, head)
         except Unsupported as obstacle:
             raise Declined(str(obstacle)) from None
 
-        runner, cache = fused.runner, model_kwargs[CACHE]
-        processors = with_quick_suppression(logits_processor, len(head.weight), runner.device)
-        loop = NativeLoop(
-            config, processors, stopping_criteria, streamer, length, head.weight, runner.tp_group
-        )
         steps, limit = loop.max_steps, runner.stack.max_positions
         if has_beams:
             steps = max(config.max_length - length, 1)
@@ -158,7 +179,7 @@ class Generate(Override):
         logits, cross = self._prefill(fused, input_ids, config, model_kwargs)
         past, keeps_cache = fused.cache.length(cache), has_cache or config.return_dict_in_generate
         kv_cache = fused.cache.open(cache, batch, past, 0)
-        prompt = Prompt(input_ids, kv_cache, padding, last_positions, cross)
+        prompt = Prompt(input_ids, kv_cache, padding, last_positions, cross, adapters)
         if has_beams:
             with beam_decoding(runner, head, prompt, steps) as beams:
                 stepped = SteppedModel(model, beams, logits, finish, steps, limit)
@@ -166,19 +187,23 @@ class Generate(Override):
                 output = type(model)._beam_search(stepped, *call, **model_kwargs)
                 if keeps_cache:
                     beams.settle()
-            taken, ended = beams.steps + 1, True
+            taken, passes, ended = beams.steps + 1, beams.steps, True
+        elif isinstance(loop, SpeculativeLoop):
+            target = Continuation(runner, head, prompt)
+            output, ended = loop.speculate(target, drafter, prompt, logits, steps, finish)
+            taken, passes = output.size(1) - length, target.passes
         else:
             # A step too many can be taken back from keys and values, but not from a state.
             may_lag = runner.asynchronous and not (kv_cache.states and keeps_cache)
             with decoding(runner, head, prompt, steps, loop.stop_ids, loop.pad_id) as decoder:
                 taken, ended = loop.run(decoder, logits, steps, finish, may_lag=may_lag)
-                output = decoder.ids(taken)
-            if config.return_dict_in_generate:
-                output = self.output_class(output, loop.scores, loop.logits, **{CACHE: cache})
+                output, passes = decoder.ids(taken), taken - 1
+        if config.return_dict_in_generate and not has_beams:
+            output = self.output_class(output, loop.scores, loop.logits, **{CACHE: cache})
         kv_cache.length = past + taken - 1
         fused.cache.publish(cache, kv_cache)
 
-        self.backbone.count_fused(taken - 1)
+        self.backbone.count_fused(passes)
         with _counting:
             self.native_calls += 1
         if limit is not None and not ended and taken < loop.max_steps:
@@ -231,6 +256,26 @@ class Generate(Override):
         with read_by(Reader.NATIVE_LOOP):
             outputs = self.module._prefill(ids, config, model_kwargs, not config.is_assistant)
         return outputs.logits[:, -1]
+
+
+def _drafter(
+    loop: SpeculativeLoop, config: Any, assistant: Any, runner: Runner, head: Linear
+) -> Drafter:
+    """Returns the call's source of drafts. As in stock, a lookup goes before an assistant."""
+    cost = PassCost.of(runner, head)
+    if config.prompt_lookup_num_tokens is not None:
+        return LookupDrafter(config, cost)
+    if (generate := Generate.find(unwrapped(assistant))) is None:
+        warn("assistant_model is not replaced, so generate keeps its stock loop: replace it too")
+        raise Unsupported("an assistant_model that is not replaced")
+    fused = generate.backbone.fused_forward()
+    check_speculation(fused, None, 1)
+    generate.check_model()
+    own_head, finish = generate.head(fused.policy, fused.runner)
+    if (len(own_head.weight), fused.runner.device) != (len(head.weight), runner.device):
+        raise Unsupported("an assistant_model with another vocabulary or device")
+    most = config.num_assistant_tokens or assistant.generation_config.num_assistant_tokens
+    return ModelDrafter(loop, cost, fused, own_head, finish, most)
 
 
 def every(step: int, model_kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,12 @@ from fastinf.model.batch import Integers, spans, to_host
 
 BEAM_MODES = (GenerationMode.BEAM_SEARCH, GenerationMode.BEAM_SAMPLE)
 
-_MODES = (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE, *BEAM_MODES)
+_MODES = (
+    GenerationMode.GREEDY_SEARCH,
+    GenerationMode.SAMPLE,
+    GenerationMode.ASSISTED_GENERATION,
+    *BEAM_MODES,
+)
 _LOOP_ARGUMENTS = {CACHE, "use_cache", "logits_to_keep"}
 
 

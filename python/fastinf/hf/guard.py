@@ -15,6 +15,7 @@ from transformers import PreTrainedConfig
 
 from fastinf.errors import Unsupported
 from fastinf.policies.blueprint import settings_of, shadows_of
+from fastinf.policies.lora import SWITCHES, is_lora
 from fastinf.policies.rope import rewritten_by_stock
 from fastinf.quant.parameters import QuantizedWeight
 
@@ -74,6 +75,8 @@ class ModelGuard:
 
     def _note_module(self, module: nn.Module) -> None:
         attributes, ignored = vars(module), rewritten_by_stock(module)
+        if is_lora(module):  # `LiveAdapters` follows these, with no new self-check
+            ignored = {*ignored, *SWITCHES}
         for name, value in settings_of(module).items():
             if name not in ignored:
                 entries = self._plain if isinstance(value, _PLAIN) else self._objects

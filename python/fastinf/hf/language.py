@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from fastinf.errors import Unsupported
+from fastinf.hf.adapters import LiveAdapters
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.generate import Generate
 from fastinf.model.runner import Runner
@@ -19,6 +20,7 @@ class LanguageModel(NamedTuple):
     runner: Runner
     head: Linear
     head_of: Callable[[Runner], tuple[Linear, Finish]]  # which holds on to no weights
+    adapters: LiveAdapters
     encoder: Any = None  # an encoder-decoder's `Backbone` for prompts
 
 
@@ -38,4 +40,6 @@ def language_model(model: nn.Module) -> LanguageModel:
         if encoder is None or encoder.fused_forward().runner.stack.words is None:
             raise Unsupported("an encoder that does not read text: call the model's `generate`")
     head_of = partial(generate.head, fused.policy)
-    return LanguageModel(generate.backbone, runner, head_of(runner)[0], head_of, encoder)
+    return LanguageModel(
+        generate.backbone, runner, head_of(runner)[0], head_of, fused.adapters, encoder
+    )

@@ -80,6 +80,10 @@ class NativeLoop:
             if set(ids) >= set(self.stop_ids) and not self._criteria:
                 self._first_stop = max(self._first_stop, steps)
 
+    @property
+    def has_pure_processors(self) -> bool:
+        return all(type(processor) in _PURE for processor in self._processors)
+
     def run(
         self,
         decoder: Decoder,
@@ -93,7 +97,7 @@ class NativeLoop:
 
         `finish` turns the head's output into the model's logits.
         """
-        pure = not self._criteria and all(type(p) in _PURE for p in self._processors)
+        pure = not self._criteria and self.has_pure_processors
         reader = LateReader(logits.device, lag=int(may_lag and pure))
         # Without a stop id, stock lets a row that has ended run on rather than pad it.
         ends = decoder.lengths if self._pads else torch.zeros_like(decoder.lengths)
@@ -124,12 +128,7 @@ class NativeLoop:
                     logits.index_fill_(1, ids, -math.inf)
             decoder.advance(logits)
             return
-        raw = logits.to(torch.float32, copy=True)
-        scores = self._processors(decoder.ids(decoder.steps), raw)
-        if self.scores is not None:
-            self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (raw,)
+        scores = self._process(decoder.ids(decoder.steps), logits)
         if self._sampling:
             decoder.tokens.copy_(torch.multinomial(scores.softmax(-1), 1).squeeze(1))
         else:
@@ -137,6 +136,16 @@ class NativeLoop:
         if self._tp_group:
             self._tp_group.broadcast(decoder.tokens)
         decoder.advance(None)
+
+    def _process(self, ids: Tensor, logits: Tensor) -> Tensor:
+        """Returns a step's scores, and collects what the caller wants of it."""
+        raw = logits.to(torch.float32, copy=True)
+        scores = self._processors(ids, raw)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (raw,)
+        return scores
 
     def _keep(self, steps: int) -> int:
         self.scores = self.scores and self.scores[:steps]

@@ -118,7 +118,10 @@ def _write_generation_config(model: Any, stage: Path) -> None:
 
 
 def _copy_companions(model: PreTrainedModel, stage: Path, folder: Path) -> None:
-    if origin := companions.origin_of(model):
+    if companions.gguf_file_of(model):
+        if tokenizer := companions.load_tokenizer(model):
+            tokenizer.save_pretrained(stage)
+    elif origin := companions.origin_of(model):
         for name in set().union(*companions.files_in(origin).values()):
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(origin / name, stage / name)

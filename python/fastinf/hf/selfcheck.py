@@ -19,7 +19,7 @@ from fastinf.errors import Unsupported
 from fastinf.hf.cross_cache import ENCODER_ARGUMENTS, EncoderDecoderAdapter
 from fastinf.hf.forward import CACHE, FusedForward
 from fastinf.hf.override import bound_signature
-from fastinf.kernels.weight import QuantizedMatrix, Weight, encoding_of
+from fastinf.kernels.weight import QUANTIZATIONS, QuantizedMatrix, Weight, encoding_of
 from fastinf.model.batch import to_host
 from fastinf.model.decoding import Prompt, decoding
 from fastinf.model.layers.clamped_moe import ClampedMoE
@@ -29,7 +29,7 @@ from fastinf.model.runner import Runner
 from fastinf.model.weights import Linear
 from fastinf.policies.base import Policy
 from fastinf.probes.cases import Probe
-from fastinf.probes.tables import probes_for
+from fastinf.probes.tables import LORA_PROBES, probes_for
 from fastinf.probes.trial import find_fault
 
 _TOKENS = 8
@@ -38,12 +38,12 @@ _ALLOWED_SPREADS = 3
 _HEAD_ROWS = 256  # logits that are compared
 
 
-def check_kernels(runner: Runner) -> None:
+def check_kernels(runner: Runner, *, lora: bool = False) -> None:
     """Raises `Unsupported` if a GPU kernel that the model can dispatch to fails its probe."""
     if runner.device.type != "cuda":
         return
     dtypes = [runner.dtype, torch.float32] if runner.stack.float32_residual else [runner.dtype]
-    run_probes(needed_probes(runner), runner.device, dtypes)
+    run_probes(needed_probes(runner) + LORA_PROBES * lora, runner.device, dtypes)
 
 
 def run_probes(probes: list[Probe], device: torch.device, dtypes: list[torch.dtype]) -> None:
@@ -56,7 +56,9 @@ def run_probes(probes: list[Probe], device: torch.device, dtypes: list[torch.dty
 def needed_probes(runner: Runner) -> list[Probe]:
     stack = runner.stack
     # Some matrices of a quantised model stay plain, and a vocabulary has an encoding of its own.
-    encodings = {None, runner.encoding}
+    encodings = {None, *runner.encodings}
+    if encodings - {None, *QUANTIZATIONS}:
+        encodings.add("int8_grouped")  # as most such models' heads are
     if stack.words is not None:
         encodings.add(encoding_of(stack.words))
     head_dims = sorted({spec.head_dim for spec in stack.cache_specs})
@@ -168,8 +170,9 @@ def _one_row_logits(
         positions = fused.policy.default_positions(host_ids, None, 0, past + 1)
     kv_cache = fused.cache.open(cache, 2, past, 1)
     prompt = Prompt(ids[:, :-1], kv_cache, np.zeros(1, np.int64), positions[:, -1] - 1)
+    prompt = prompt._replace(adapters=fused.adapters.active())
     if isinstance(fused.cache, EncoderDecoderAdapter):
-        prompt = prompt._replace(cross=fused.cache.open_cross(cache, 2, inputs))
+        prompt = prompt._replace(cross=fused.cache.open_cross(cache, 2, inputs, prompt.adapters))
     with decoding(fused.runner, head, prompt, 1, (), 0) as decoder:
         decoder.tokens.copy_(ids[:, -1])
         decoder.advance(None)

@@ -44,9 +44,15 @@ class Seq2SeqGenerate(Generate):
 
     output_class = GenerateEncoderDecoderOutput
 
+    def _native_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if kwargs.get("assistant_model") is not None:  # before stock has run the encoder
+            raise Declined("the argument assistant_model")
+        return super()._native_arguments(args, kwargs)
+
     def _loop(
         self,
         streamer: Any,
+        assistant: Any,
         has_cache: bool,
         model: Any,
         input_ids: Tensor,
@@ -58,7 +64,7 @@ class Seq2SeqGenerate(Generate):
         """Hands a declined call to stock's loop, as starting again would run the encoder twice."""
         call = (model, input_ids, logits_processor, stopping_criteria, generation_config)
         try:
-            return super()._loop(streamer, has_cache, *call, **model_kwargs)
+            return super()._loop(streamer, None, has_cache, *call, **model_kwargs)
         except Declined as declined:
             name = _STOCK_LOOPS.get(generation_config.get_generation_mode())
             if name is None or (streamer is not None and name != "_sample"):
@@ -115,7 +121,8 @@ class Seq2SeqGenerate(Generate):
         sources["encoder_outputs"] = BaseModelOutput(sources["encoder_outputs"][0][::fan_out])
 
         logits = self._run_prompt(input_ids[::fan_out], config, sources)
-        cross = fused.cache.open_cross(cache, len(logits), _source(fused, sources))
+        source, adapters = _source(fused, sources), fused.adapters.active()
+        cross = fused.cache.open_cross(cache, len(logits), source, adapters)
         if fan_out > 1:
             logits = logits.repeat_interleave(fan_out, 0)
             cache.self_attention_cache.batch_repeat_interleave(fan_out)

@@ -21,6 +21,7 @@ from fastinf.model.weights import fuse
 from fastinf.policies.base import Policy
 from fastinf.policies.binding import bind, check_modules, is_transposed
 from fastinf.policies.layout import backbones_of, fused_groups
+from fastinf.policies.lora import lora_layers
 
 _FEWEST_LAYERS = 2  # as some options depend on a layer's number
 
@@ -34,7 +35,7 @@ def prepare_backbones(model: nn.Module) -> dict[str, Any]:
     receipts = {}
     for policy, at in backbones_of(model):
         with suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-            if policy.model.device.type == "cpu":
+            if policy.model.device.type == "cpu" and not lora_layers(policy.model):
                 check_modules(policy.model)
                 policy.spec()  # as a model that is declined should stay as it is
                 _fuse_mapped(policy.model)

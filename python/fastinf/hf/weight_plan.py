@@ -1,7 +1,7 @@
 """Plans and makes the changes to a model's weights: checkpoint, dtype, encoding and sharding."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cache
 from typing import Any
 
@@ -18,13 +18,14 @@ from fastinf.checkpoints.sources import Source, no_commits, open_checkpoint
 from fastinf.errors import Unsupported
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.override import Override
-from fastinf.kernels.weight import ENCODINGS, Encoding
+from fastinf.kernels.weight import QUANTIZATIONS, Encoding
 from fastinf.parallel.group import TPGroup
 from fastinf.parallel.sharding import ShardSpec
 from fastinf.policies.base import why_no_policy
 from fastinf.policies.binding import check_modules
 from fastinf.policies.blueprint import check_blueprint
 from fastinf.policies.layout import backbones_of, quantizable, shard_specs
+from fastinf.policies.lora import lora_layers, without_adapters
 from fastinf.quant.parameters import QuantizedWeight
 from fastinf.quant.quantizer import lowest_precision
 
@@ -41,7 +42,9 @@ def update_weights(
     """Makes the changes that `replace`'s options ask for. Meta tensors are created on `device`."""
     device = device or next((own.device for own in model.parameters() if not own.is_meta), None)
     group = TPGroup(tp_group, device)
-    with ExitStack() as lock, group.fail_together():
+    only_quantizes = quantize and source is None and group.size == 1
+    bare = without_adapters if only_quantizes else nullcontext  # adapters stay floats
+    with ExitStack() as lock, group.fail_together(), bare(model):
         check_options(quantize, device, group)
         dtype, checkpoint = read_dtype(dtype), None
         if source is not None:
@@ -51,7 +54,8 @@ def update_weights(
     with group.fail_together():
         if dtype is not None:
             convert(model, dtype)
-        update.apply(device or group.gpu)
+        with bare(model):
+            update.apply(device or group.gpu)
 
 
 class WeightUpdate:
@@ -123,6 +127,8 @@ def _plan(model: nn.Module, encoding: Encoding | None, group: TPGroup) -> Weight
     for policy in policies:
         check_modules(policy.model)
         policy.spec()
+        if adapted := lora_layers(policy.model):
+            raise Unsupported(f"an adapter ({min(adapted)}), with tp_group or a checkpoint")
         if sharding and tp_group_of(policy.model):
             raise Unsupported("it is sharded already")
         if sharding and not any(weight.is_meta for weight in parameters.values()):
@@ -202,7 +208,7 @@ def check_has_values(model: nn.Module) -> None:
 
 
 def check_options(quantize: object, device: torch.device | None, group: TPGroup) -> None:
-    if quantize not in (None, *ENCODINGS):
+    if quantize not in (None, *QUANTIZATIONS):
         raise ValueError(f'quantize is {quantize!r}, expected "int8", "int4" or None')
     if group.gpu and device and device.type != "cuda":
         raise ValueError(

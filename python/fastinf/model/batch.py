@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastinf.errors import Unsupported
 from fastinf.kernels.operands import sequence_table
+from fastinf.model.adapters import AdapterSet
 from fastinf.model.cross_kv import CrossKvCache
 from fastinf.model.multimodal import Multimodal
 
@@ -32,6 +33,8 @@ class Batch:
     logits_indices: Integers | None = None  # the tokens whose outputs are wanted; None for all
     device_ids: Tensor | None = None  # the first ids, if the host has not seen them yet
     cross: CrossKvCache | None = None  # what cross-attention reads
+    adapters: AdapterSet | None = None
+    adapter_indices: Integers | None = None  # each sequence's, in that set; None for the first
     multimodal: Multimodal = field(default_factory=Multimodal)
 
 

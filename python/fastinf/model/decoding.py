@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import sequence_table
+from fastinf.model.adapters import AdapterSet
 from fastinf.model.batch import Batch, Integers
 from fastinf.model.cross_kv import CrossKvCache
 from fastinf.model.forward_pass import ForwardPass
@@ -33,6 +34,7 @@ class Prompt(NamedTuple):
     padding: Integers  # [batch]
     last_positions: Integers  # [batch]
     cross: CrossKvCache | None = None  # an encoder-decoder's sources
+    adapters: AdapterSet | None = None  # of which the first applies
 
 
 class Decoder:
@@ -162,7 +164,7 @@ def beam_decoding(
 
 def _step_shape(prompt: Prompt) -> Shape:
     batch, fan_out = len(prompt.ids), prompt.cross.fan_out if prompt.cross else 1
-    return Shape(batch, batch, 1, cached=True, fan_out=fan_out)
+    return Shape(batch, batch, 1, cached=True, fan_out=fan_out, adapters=prompt.adapters)
 
 
 class LateReader:

@@ -111,6 +111,7 @@ class ForwardPass:
             self.inputs.positions,
             self.inputs.state_tables(),
             self._multimodal.layer_inputs,
+            self.inputs.adapters(),
         )
         mixing = (sublayer for sublayer in reversed(stack.sublayers) if sublayer.mixes_tokens)
         last_to_mix = next(mixing, stack.sublayers[0])
@@ -121,6 +122,7 @@ class ForwardPass:
                 sublayer.launch(ctx)
                 if sublayer is last_to_mix and self._shape.num_logits:
                     ctx.keep_tokens(self.inputs.logits_indices, self._kept)
+                    ctx.adapters = self.inputs.adapters(kept=True)
                 # Parallel sublayers all read the layer's input, so their outputs wait.
                 if sublayer.residual.kind != "parallel" or sublayer is layer[-1]:
                     ctx.add_outputs()

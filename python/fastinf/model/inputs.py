@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastinf.kernels.operands import KvTable, StateTable
+from fastinf.model.adapters import AdapterSet, TokenAdapters
 from fastinf.model.batch import Batch
 from fastinf.model.kv_cache import KvCache
 from fastinf.model.stack import Stack
@@ -28,6 +29,7 @@ class Shape(NamedTuple):
     cross_pages: int = 0  # as `pages`, for cross-attention
     fan_out: int = 1  # exactly so many adjacent sequences share a source of cross-attention
     int8_cache: bool = False
+    adapters: AdapterSet | None = None
 
 
 class Inputs:
@@ -47,10 +49,11 @@ class Inputs:
             page_tables * shape.sequences * self._pages_shape[2] // 2,
             2 * len(stack.state_specs) * shape.cached,
             (shape.sequences + 1) // 2 * self._has_slots,
+            (shape.tokens + shape.num_logits) * bool(shape.adapters),
         ]
         self._whole = torch.empty(sum(self._sizes), dtype=torch.int64, device=stack.device)
         self.nbytes = self._whole.nbytes
-        *parts, self._states, self._state_slots = self._whole.split(self._sizes)
+        *parts, self._states, self._state_slots, self._adapters = self._whole.split(self._sizes)
         sequences, self._cache, per_token, self.logits_indices, self._page_tables = parts
         self.sequences = sequences.view(torch.int32).view(-1, 4)
         self.ids, self.positions, self.types, self.unpad_indices = per_token.view(4, -1).unbind()
@@ -59,7 +62,7 @@ class Inputs:
     def load(self, batch: Batch, cache: KvCache | None) -> None:
         """Uploads a batch. If the shape has room for more sequences, those are left idle."""
         host = np.zeros(len(self._whole), np.int64)
-        *parts, states, slots = np.split(host, np.cumsum(self._sizes[:-1]))
+        *parts, states, slots, adapters = np.split(host, np.cumsum(self._sizes[:-1]))
         sequences, table, per_token, logits, pages = parts
         sequences.view(np.int32)[: batch.sequences.size] = batch.sequences.ravel()
         if cache:
@@ -76,6 +79,10 @@ class Inputs:
                 row[: len(values)] = values
         if len(logits) and batch.logits_indices is not None:
             logits[: len(batch.logits_indices)] = batch.logits_indices
+        if len(adapters) and batch.adapter_indices is not None:
+            by_token = batch.adapter_indices.repeat(batch.sequences[:, 1])
+            adapters[: len(by_token)] = by_token
+            adapters[self._shape.tokens :] = adapters[logits]
         if batch.page_tables is not None:
             _, count, width = batch.page_tables.shape
             pages.view(np.int32).reshape(self._pages_shape)[:, :count, :width] = batch.page_tables
@@ -91,6 +98,11 @@ class Inputs:
     def origins(self) -> Tensor:
         """For beams, [sequences, tokens]: the row of the cache that holds each token."""
         return self._page_tables.view(torch.int32).view(self._pages_shape[1:])
+
+    def adapters(self, *, kept: bool = False) -> TokenAdapters | None:
+        """Returns the adapter of every token, or of those `kept` for their logits."""
+        among, indices = self._shape.adapters, self._adapters.tensor_split([self._shape.tokens])
+        return TokenAdapters(among, indices[kept]) if among else None
 
     def follow(self, cache: KvCache) -> None:
         """Uploads the table of a cache that has moved."""

@@ -18,6 +18,7 @@ from fastinf.model.recordings import MAX_IDLE_BYTES, Recording, RecordingCache
 from fastinf.model.stack import Stack
 from fastinf.model.weights import Linear
 from fastinf.parallel.group import TPGroup
+from fastinf.quant.quantizer import lowest_precision
 
 # Page tables come in a few widths, so that a recording lasts while its sequences grow.
 _MIN_PAGE_COLUMNS = 64
@@ -34,9 +35,8 @@ class Runner:
     def __init__(self, stack: Stack, tp_group: TPGroup | None = None) -> None:
         self.stack, self.spec, self.tp_group = stack, stack.spec, tp_group
         self.device, self.dtype = stack.device, stack.dtype
-        projections = (linear for part in stack.sublayers for linear in part.projections())
-        self._encodings = [encoding_of(linear.weight) for linear in projections]
-        self.encoding = next(filter(None, self._encodings), None)
+        self.encodings = {encoding_of(linear.weight) for linear in stack.projections}
+        self.encoding = lowest_precision(sorted(filter(None, self.encodings)))
         # A GPU runs behind the host. There idle rows are cheap, and waiting for a result is not.
         self.asynchronous = self.device.type == "cuda"
         distinct = {w.shape: w for part in stack.sublayers for w in part.linear_weights()}
@@ -52,7 +52,8 @@ class Runner:
     def __str__(self) -> str:
         text = f"{self.dtype} on {self.device}"
         if self.encoding:
-            text += f", {'' if all(self._encodings) else 'partly '}{self.encoding} weights"
+            names = " and ".join(sorted(filter(None, self.encodings)))
+            text += f", {'' if all(self.encodings) else 'partly '}{names} weights"
         return text + (
             f", rank {self.tp_group.rank} of {self.tp_group.size}" if self.tp_group else ""
         )
@@ -80,6 +81,7 @@ class Runner:
             embedded=embeds is not None,
             num_logits=0 if batch.logits_indices is None else len(batch.logits_indices),
             fan_out=batch.cross.fan_out if batch.cross else 1,
+            adapters=batch.adapters,
         )
         self._expect_same(batch, embeds)
 
@@ -105,11 +107,15 @@ class Runner:
         return unpack(forward_pass, forward_pass.output, copy=False)
 
     @contextmanager
-    def logits(self, batch: Batch, cache: PagedKvCache, head: Linear) -> Iterator[Tensor]:
+    def logits(
+        self, batch: Batch, cache: PagedKvCache, head: Linear, *, repeats: bool = False
+    ) -> Iterator[Tensor]:
         """Runs a pass, and yields the head's output for each sequence's last token, to read now.
 
         With `batch.logits_indices`, which must not be empty, they are those tokens' instead.
-        Sequences of one token are quickest when they come first. A pass of only those is recorded.
+        Sequences of one token are quickest when they come first. A pass of only those is recorded,
+        and so is a short one that the caller `repeats`, such as the check of a draft. Its
+        `logits_indices` must ascend.
         """
         assert batch.page_tables is not None
         first, rows = batch.sequences.T[:2]
@@ -121,17 +127,21 @@ class Runner:
             cached=True,
             pages=width,
             int8_cache=cache.is_int8,
+            adapters=batch.adapters,
         )
         if batch.cross and batch.cross.pages is not None:
             width = max(_MIN_PAGE_COLUMNS, _power_of_two(batch.cross.pages.shape[1]))
             shape = shape._replace(cross_pages=width)
         if batch.max_rows > 1 and batch.logits_indices is None:
             batch = replace(batch, logits_indices=first + rows - 1)
+        count = len(rows if batch.logits_indices is None else batch.logits_indices)
+        if repeats and count == shape.tokens:
+            batch = replace(batch, logits_indices=None)
         if batch.logits_indices is not None:
-            decodes = int((rows > 1).argmax())
-            shape = shape._replace(num_logits=len(batch.logits_indices), num_decodes=decodes)
+            decodes = 0 if repeats else int((rows > 1).argmax())
+            shape = shape._replace(num_logits=count, num_decodes=decodes)
         lent: AbstractContextManager[_Lent]
-        if batch.logits_indices is None:
+        if repeats or batch.logits_indices is None:
             lent = self.borrow(shape, head, repeats=True)
         else:
             lent = nullcontext(self._unrecorded(shape, head))
@@ -139,7 +149,7 @@ class Runner:
             self._expect_same(batch)
             forward_pass.load(batch, cache)
             run()
-            yield forward_pass.output[: shape.num_logits or len(rows)]
+            yield forward_pass.output[:count]
 
     @contextmanager
     def borrow(self, shape: Shape, head: Linear | None = None, *, repeats: bool) -> Iterator[_Lent]:

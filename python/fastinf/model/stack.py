@@ -1,5 +1,6 @@
 """A transformer as the kernels run it: embeddings, layers of sublayers, and a final norm."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import torch
 
 from fastinf.kernels.operands import Norm
 from fastinf.kernels.weight import Weight
+from fastinf.model.adapters import Adapter, AdapterSet
 from fastinf.model.kv_cache import KvCacheSpec, page_groups
 from fastinf.model.layers.attention import Attention
 from fastinf.model.layers.base import Sublayer
@@ -77,6 +79,16 @@ class Stack:
         """The distinct rotary embeddings. A pass computes a table of angles for each."""
         used = (sublayer.rope for sublayer in self.sublayers if isinstance(sublayer, Attention))
         return list(dict.fromkeys(filter(None, used)))
+
+    @cached_property
+    def projections(self) -> list[Linear]:
+        return [linear for sublayer in self.sublayers for linear in sublayer.projections()]
+
+    def adapter_set(self, adapters: Sequence[Adapter]) -> AdapterSet | None:
+        """Returns the adapters' tables for this stack, or None if they adapt nothing."""
+        # Some projections of a float32 residual stream could not read 16-bit matrices.
+        dtype = torch.float32 if self.float32_residual else self.dtype
+        return AdapterSet(adapters, self.projections, dtype) if any(adapters) else None
 
     def for_rank(self, rank: int, size: int) -> "Stack":
         """Returns the stack of one tensor-parallel rank, whose weights are sharded already."""

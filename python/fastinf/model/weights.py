@@ -1,12 +1,13 @@
 """Matrices as the kernels read them. They alias the user's parameters, so none can go stale."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastinf.kernels.weight import QuantizedMatrix, Weight
+from fastinf.kernels.weight import Weight, is_same_order
 from fastinf.quant.parameters import QuantizedWeight
 
 
@@ -16,6 +17,7 @@ class Linear(NamedTuple):
     weight: Weight  # [out, in]
     bias: Tensor | None = None
     names: tuple[str, ...] = ()  # the backbone's names for the parameters that make up `weight`
+    sizes: tuple[int, ...] = ()  # the rows of each
 
 
 def fuse(parameters: Sequence[Tensor], *, transposed: bool = False) -> Tensor:
@@ -35,12 +37,19 @@ def fuse(parameters: Sequence[Tensor], *, transposed: bool = False) -> Tensor:
 
 
 def fuse_weights(parameters: Sequence[Tensor], *, transposed: bool = False) -> Weight:
-    """Fuses matrices, or stacks of them, that are all floats or all in one encoding."""
+    """Fuses matrices, or stacks of them, that are all floats, or alike in encoding and order."""
     quantized = [weight for weight in parameters if isinstance(weight, QuantizedWeight)]
     if not quantized:
         return fuse(parameters, transposed=transposed).flatten(0, -2)
     codes, scales = fuse([w.codes for w in quantized]), fuse([w.scales for w in quantized])
-    return QuantizedMatrix(codes, scales, quantized[0].matrix.depth, quantized[0].encoding)
+    return replace(quantized[0].matrix, codes=codes, scales=scales)
+
+
+def are_encoded_alike(parameters: Sequence[Tensor]) -> bool:
+    """Whether `fuse_weights` can make one matrix of them."""
+    encodings = {own.encoding if isinstance(own, QuantizedWeight) else None for own in parameters}
+    first, *others = (getattr(own, "order", None) for own in parameters)
+    return len(encodings) == 1 and all(is_same_order(first, other) for other in others)
 
 
 def separate(parameter: Tensor) -> None:

@@ -19,8 +19,9 @@ from fastinf.model.layers.base import Sublayer
 from fastinf.model.layers.context import Residual
 from fastinf.model.spec import ModelSpec
 from fastinf.model.stack import Stack
-from fastinf.model.weights import Linear, fuse, fuse_weights
+from fastinf.model.weights import Linear, are_encoded_alike, fuse, fuse_weights
 from fastinf.policies.base import Policy, is_patched
+from fastinf.policies.lora import base_layer, base_parameters, check_plain, is_lora
 from fastinf.quant.parameters import QuantizedWeight
 
 # Besides the backbone's own source file, where a module that does what its name says comes from.
@@ -34,7 +35,7 @@ def bind(policy: Policy, spec: ModelSpec, fused: set[str]) -> Stack:
     """
     first = next(policy.model.parameters())
     in_float32 = tuple(f".{path}.weight" for path in policy.float32_outputs)
-    for name, parameter in policy.model.named_parameters():
+    for name, parameter in base_parameters(policy.model).items():
         if parameter.dtype not in DTYPES or parameter.device.type not in ("cpu", "cuda"):
             raise Unsupported(f"a {parameter.dtype} weight on {parameter.device} ({name})")
         dtype = torch.float32 if name.endswith(in_float32) else first.dtype
@@ -53,7 +54,9 @@ def check_modules(model: nn.Module) -> None:
     sources = (*_PLAIN_SOURCES, *(cls.__module__ for cls in type(model).__mro__))
     for name, module in model.named_modules():
         cls = type(module)
-        if not cls.__module__.startswith(sources):
+        if is_lora(module):
+            check_plain(name, module)
+        elif not cls.__module__.startswith(sources):
             raise Unsupported(
                 f"an adapted, quantised or custom layer ({name} is {cls.__module__}.{cls.__name__})"
             )
@@ -77,7 +80,7 @@ def is_transposed(model: nn.Module, name: str) -> bool:
     module, leaf = module_and_leaf(model, name)
     if getattr(module, "is_transposed", False):
         return leaf.endswith("_proj")
-    return leaf == "weight" and isinstance(module, Conv1D)
+    return leaf == "weight" and isinstance(base_layer(module), Conv1D)
 
 
 class Binder:
@@ -88,8 +91,8 @@ class Binder:
         self.spec, self.dtype, self.device = spec, first.dtype, first.device
         self.layer = 0  # the index of the layer that is being built
         self._policy, self._fused, self._prefix = policy, fused, ""
-        self._parameters = dict(policy.model.named_parameters(remove_duplicate=False))
-        self._unclaimed = dict(policy.model.named_parameters())
+        self._parameters = base_parameters(policy.model, remove_duplicate=False)
+        self._unclaimed = base_parameters(policy.model)
         self._groups: dict[int, list[int]] = {}  # by id: the parameters that one is fused with
 
     def has(self, name: str) -> bool:
@@ -113,7 +116,9 @@ class Binder:
     def matrix(self, *names: str) -> Linear:
         """Returns these parameters' rows as one matrix with no bias. Stacks are flattened."""
         full = tuple(self._prefix + name for name in names)
-        return Linear(self._weight(full), None, full)
+        weight, parts = self._weight(full), self._find(full)
+        sizes = tuple(part.numel() // max(weight.shape[1], 1) for part in parts)
+        return Linear(weight, None, full, sizes)
 
     def linear(self, *paths: str) -> Linear:
         """Returns these linear modules as one projection, with their outputs in this order."""
@@ -222,7 +227,7 @@ class Binder:
     def _weight(self, names: tuple[str, ...]) -> Weight:
         transposed = names[0] in self._parameters and is_transposed(self._policy.model, names[0])
         parameters = self._claim(names, moves=transposed or len(names) > 1)
-        if len({isinstance(p, QuantizedWeight) and p.matrix.encoding for p in parameters}) > 1:
+        if not are_encoded_alike(parameters):
             raise Unsupported(f"weights that are not quantised alike ({', '.join(names)})")
         return fuse_weights(parameters, transposed=transposed)
 

@@ -18,6 +18,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from fastinf.errors import Unsupported
 from fastinf.parallel.sharding import ShardSpec
 from fastinf.policies.base import Policy, forward_owner, policy_for
+from fastinf.policies.lora import base_layer
 
 # Attributes that cannot make inference differ between stock and the kernels.
 _INERT = {
@@ -111,6 +112,7 @@ class _Comparison:
     def compare(self, path: str, found: Any, built: Any) -> None:
         if path in self._policy.stock_modules:
             return
+        found = base_layer(found)
         if path and type(found) is not type(built):
             if type(found) in _IDLE_CLASSES and type(built) in _IDLE_CLASSES:
                 return

@@ -1,7 +1,7 @@
 """The routes, around a service that runs the model."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -46,8 +46,13 @@ class Service(Protocol):
     def close(self) -> None: ...
 
 
-def create_app(service: Service, *, api_key: str | None, max_queue: int) -> ASGIApp:
-    """Returns the ASGI app. Past `max_queue` open requests, it answers 429."""
+def create_app(
+    service: Service, *, api_key: str | None, max_queue: int, adapters: Sequence[str] = ()
+) -> ASGIApp:
+    """Returns the ASGI app. Past `max_queue` open requests, it answers 429.
+
+    `adapters` are the names of the service's LoRA adapters, which clients see as models.
+    """
     tokenization = Tokenization(service.tokenizer, service.max_context)
     handlers: dict[str, tuple[type[Request], Handler]] = {
         **service.handlers,
@@ -55,10 +60,11 @@ def create_app(service: Service, *, api_key: str | None, max_queue: int) -> ASGI
         "/detokenize": (DetokenizeRequest, tokenization.detokenize),
     }
     quotas = Quota(max_queue, "open requests"), Quota(limits.OPEN_BODY_BYTES, "bytes of requests")
-    status = _Status(service)
+    status = _Status(service, adapters)
+    models = (service.name, *adapters)
     routes = [
         *(
-            Route(path, Endpoint(kind, handler, service.name, *quotas), methods=["POST"])
+            Route(path, Endpoint(kind, handler, models, *quotas), methods=["POST"])
             for path, (kind, handler) in handlers.items()
         ),
         *(Route(p, status.refuse, methods=["POST"]) for p in _MODEL_PATHS if p not in handlers),
@@ -78,22 +84,25 @@ def create_app(service: Service, *, api_key: str | None, max_queue: int) -> ASGI
 class _Status:
     """The routes that describe the service."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, adapters: Sequence[str]) -> None:
         self._service = service
-        self._card = {
+        card = {
             "id": service.name,
             "object": "model",
             "created": int(time.time()),
             "owned_by": "fastinf",
             "max_model_len": service.max_context,
         }
+        adapted = {name: card | {"id": name, "parent": service.name} for name in adapters}
+        self._cards = {service.name: card} | adapted
 
     async def models(self, _: HttpRequest) -> Response:
-        return json_response({"object": "list", "data": [self._card]})
+        return json_response({"object": "list", "data": [*self._cards.values()]})
 
     async def model(self, request: HttpRequest) -> Response:
-        check_model(request.path_params["name"], self._service.name)
-        return json_response(self._card)
+        name = request.path_params["name"] or self._service.name
+        check_model(name, list(self._cards))
+        return json_response(self._cards[name])
 
     async def health(self, _: HttpRequest) -> Response:
         if not self._service.healthy:

@@ -1,7 +1,7 @@
 """The life of one POST: admission, its body, its handler, and the reply as JSON or as events."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -38,9 +38,11 @@ def error_response(error: ApiError) -> Response:
     return Response(to_json(error.body), error.status, error.headers, "application/json")
 
 
-def check_model(asked: str | None, served: str) -> None:
-    if asked and asked != served:
-        message = f"the model {asked!r:.200} is not served here, only {served!r}"
+def check_model(asked: str | None, served: Sequence[str]) -> None:
+    if asked and asked not in served:
+        message = (
+            f"the model {asked!r:.200} is not served here, only {', '.join(map(repr, served))}"
+        )
         raise ApiError(message, status=404, param="model", code="model_not_found")
 
 
@@ -51,9 +53,14 @@ class Endpoint:
     """
 
     def __init__(
-        self, kind: type[Request], handler: Handler, model: str, requests: Quota, bodies: Quota
+        self,
+        kind: type[Request],
+        handler: Handler,
+        models: Sequence[str],
+        requests: Quota,
+        bodies: Quota,
     ) -> None:
-        self._kind, self._handler, self._model = kind, handler, model
+        self._kind, self._handler, self._models = kind, handler, models
         self._requests, self._bodies = requests, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -73,7 +80,7 @@ class Endpoint:
             request = parse_request(self._kind, body)
         else:
             request = await asyncio.to_thread(parse_request, self._kind, body)
-        check_model(request.model, self._model)
+        check_model(request.model, self._models)
         reply = await self._handler(request)
         if isinstance(reply, Response):
             await reply(scope, receive, send)

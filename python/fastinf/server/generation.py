@@ -109,15 +109,17 @@ class GenerationService:
 
     def _envelope(self, job: Job, kind: str) -> Json:
         identifier = f"{job.id_prefix}-{uuid.uuid4().hex}"
-        return {"id": identifier, "object": kind, "created": int(time.time()), "model": self.name}
+        model = job.request.model or self.name
+        return {"id": identifier, "object": kind, "created": int(time.time()), "model": model}
 
     async def _run(self, job: Job) -> AsyncGenerator[list[Update], None]:
         """Yields the updates of each pass. Closing or cancelling it frees the job's pages."""
 
         def submit() -> Any:
             with _as_client_errors():
-                return self._engine.astream(job.prompts())
+                return self._engine.astream(job.prompts(), adapter=adapter)
 
+        adapter = None if job.request.model == self.name else job.request.model or None
         start = time.monotonic()
         latest: dict[int, float] = {}  # when each choice last had a token
         # If this is cancelled during `submit`, the stream is dropped, which aborts it too.

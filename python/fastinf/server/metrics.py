@@ -24,6 +24,8 @@ _COUNTERS = {
     "prefix_hits": ("prefix_cache_hits", "Tokens found in the prefix cache."),
     "prompt_tokens": ("prompt_tokens", "Tokens of prompts."),
     "generated_tokens": ("generation_tokens", "Tokens generated."),
+    "drafted_tokens": ("spec_decode_num_draft_tokens", "Drafted tokens that were checked."),
+    "accepted_tokens": ("spec_decode_num_accepted_tokens", "Drafted tokens that were right."),
     "passes": ("passes", "Forward passes."),
     "pass_seconds": ("pass_seconds", "Time in the model and the sampler."),
     "loop_seconds": ("loop_seconds", "Time that the engine's loop was busy, passes included."),

@@ -21,7 +21,7 @@ def encoder_kind(
     if checkpoint.wrapper:
         return checkpoint.wrapper
     config, _ = find_config(checkpoint, config_source)
-    source = config.name_or_path
+    source = None if checkpoint.file else config.name_or_path
     revision = revision if source == checkpoint.repository else None
     if source and fetch(source, _MODULES, revision):
         settings = fetch(source, _SETTINGS, revision)

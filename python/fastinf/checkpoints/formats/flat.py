@@ -16,12 +16,12 @@ from fastinf.checkpoints.files import first_bytes, read_json, read_safetensors, 
 from fastinf.checkpoints.lazy import Checkpoint, Concat, LazyTensor, Tensors
 from fastinf.checkpoints.quantized import QuantizedTensor
 from fastinf.checkpoints.staging import settle
-from fastinf.kernels.weight import ENCODINGS
+from fastinf.kernels.weight import ENCODINGS, QUANTIZATIONS
 from fastinf.parallel.sharding import ShardSpec
 from fastinf.quant.quantizer import lowest_precision
 
 MANIFEST = "fastinf.json"
-VERSION = 1
+VERSION = 2
 
 _CODES_ALIGNMENT, _SCALES_ALIGNMENT = 16, 4  # in bytes, as the kernels need
 
@@ -58,7 +58,8 @@ def read(folder: Path) -> Checkpoint:
     files = {file: _File(file) for file in paths}
     with limits.reading(path):
         tensors = _by_name([list(_parts(folder, weights, files)) for weights in ranks])
-    encoding, wrapper = lowest_precision(encodings), manifest.get("wrapper")
+    encoding = lowest_precision(sorted(encodings - {*QUANTIZATIONS} or encodings))
+    wrapper = manifest.get("wrapper")
     return Checkpoint(lambda model: tensors, encoding=encoding, receipts=receipts, wrapper=wrapper)
 
 
@@ -93,7 +94,22 @@ def _parts(
             scales = _Part(file, weight["scales"], rows, alignment=_SCALES_ALIGNMENT)
             if len(codes.shape) not in (2, 3):
                 raise ValueError(f"the codes {name} have the shape {list(codes.shape)}")
-            yield part, QuantizedTensor(codes, scales, encoding, weight["columns"], transposed)
+            order = _order(file, weight, stacked=len(codes.shape) == 3)
+            yield (
+                part,
+                QuantizedTensor(codes, scales, encoding, weight["columns"], transposed, order),
+            )
+
+
+def _order(file: "_File", weight: Entry, *, stacked: bool) -> Tensor | None:
+    """Reads the order of a matrix's columns, if it has one. The kernels trust it."""
+    if "order" not in weight:
+        return None
+    order = file.tensors[weight["order"]].read().clone()
+    fits = not stacked and (order.dtype, order.shape) == (torch.int32, (weight["columns"],))
+    if not (fits and order.sort().values.equal(torch.arange(len(order), dtype=torch.int32))):
+        raise ValueError(f"{weight['order']} is not an order of one matrix's columns")
+    return order
 
 
 def _by_name(ranks: list[list[tuple[Entry, LazyTensor]]]) -> Tensors:
@@ -177,7 +193,7 @@ class _Shards(Concat):
             if not inside or spec.dim < 0 or part.shape[spec.dim] != sum(sizes):
                 raise ValueError(f"a slice of shape {list(part.shape)} is not its {spec}")
             pieces = dict(zip(spec.spans, part.split(sizes, spec.dim), strict=True)) | pieces
-        if len({(s.dim, s.whole_shape(part.shape), part.encoding) for s, part in shards}) > 1:
+        if len({(s.dim, s.whole_shape(part.shape), not part.encoding) for s, part in shards}) > 1:
             raise ValueError("the ranks' slices are not of one tensor")
         spans = sorted(pieces, key=lambda span: span.start)
         if [0, *(span.stop for span in spans)] != [*(span.start for span in spans), spec.length]:

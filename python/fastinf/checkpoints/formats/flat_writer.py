@@ -11,8 +11,8 @@ from fastinf.checkpoints import ownership
 from fastinf.checkpoints.files import require, write_safetensors
 from fastinf.checkpoints.formats.flat import MANIFEST, VERSION, Entry
 from fastinf.checkpoints.staging import sync
-from fastinf.kernels.weight import swapped
-from fastinf.model.weights import fuse
+from fastinf.kernels.weight import QUANTIZATIONS, swapped
+from fastinf.model.weights import are_encoded_alike, fuse
 from fastinf.parallel.sharding import ShardSpec
 from fastinf.policies.binding import is_transposed
 from fastinf.policies.layout import fused_groups
@@ -39,7 +39,10 @@ def write_manifest(ranks: list[Entry], wrapper: str | None, stage: Path, folder:
     require([stage / name for name in written], "a rank wrote it, and rank 0 does not see it")
     digests = ownership.digests(stage, folder, ownership.reconcile(stage, folder))
     files = sorted(written | {name for name in digests if "/" not in name})
-    manifest = {"format": "fastinf", "version": VERSION, "files": files, "ranks": ranks}
+    # Version 1 says all that there is to say of most models, and earlier releases read it.
+    encodings = {weight["encoding"] for rank in ranks for weight in rank["weights"]}
+    version = 1 if encodings <= {"plain", *QUANTIZATIONS} else VERSION
+    manifest = {"format": "fastinf", "version": version, "files": files, "ranks": ranks}
     manifest |= {"digests": digests} | ({"wrapper": wrapper} if wrapper else {})
     if len(ranks) == 1:
         manifest["receipts"] = ranks[0].pop("receipts")
@@ -88,14 +91,18 @@ def _add_tensors(parts: list[Entry], state: Mapping[str, Any], file: dict[str, T
     names, transposed = [part["names"][0] for part in parts], parts[0].get("transposed", False)
     # `fuse` re-points what it is given, so it must not get the model's own parameters.
     name, weights = "+".join(names), [state[name].detach() for name in names]
-    encodings = {w.encoding if isinstance(w, QuantizedWeight) else "plain" for w in weights}
-    if len(encodings) > 1:
+    if not are_encoded_alike(weights):
         raise ValueError(f"{', '.join(names)} are not quantised alike, so they cannot be saved")
-    first, entry = weights[0], {"tensor": name, "encoding": encodings.pop()}
+    first, entry = (
+        weights[0],
+        {"tensor": name, "encoding": getattr(weights[0], "encoding", "plain")},
+    )
     if not isinstance(first, QuantizedWeight):
         file[name] = fuse(weights, transposed=transposed) if weights[1:] or transposed else first
         return entry
     rows = (*first.shape[:-2], -1)
     file[name] = fuse([weight.codes for weight in weights]).unflatten(0, rows)
     file[f"{name}:scales"] = fuse([weight.scales for weight in weights]).unflatten(0, rows)
+    if first.order is not None:
+        entry["order"], file[f"{name}:order"] = f"{name}:order", first.order
     return entry | {"scales": f"{name}:scales", "columns": first.matrix.depth}

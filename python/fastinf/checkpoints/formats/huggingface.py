@@ -68,13 +68,29 @@ def download_configs(repository: str, revision: str | None) -> Path:
     except OSError as error:
         if adapter := fetch(repository, ADAPTER, revision):
             return adapter.parent
+        hint = f" (name a GGUF file as {repository}/FILE.gguf)" * ("gguf" in repository.lower())
         raise FileNotFoundError(
-            f"{repository} is not a path, and the Hugging Face Hub did not give it: {error}"
+            f"{repository} is not a path, and the Hugging Face Hub did not give it{hint}: {error}"
         ) from None
     folder = Path(str(path)).parent
     for name in (GENERATION_CONFIG, ADAPTER):
         fetch(repository, name, folder.name)
     return folder
+
+
+def download_files(repository: str, names: Sequence[str], revision: str | None) -> Path:
+    """Downloads some files of one commit, and returns the path of the first."""
+    try:
+        first = Path(str(cached_file(repository, names[0], revision=revision)))
+        commit = first.parents[names[0].count("/")].name
+        for name in names[1:]:
+            cached_file(repository, name, revision=commit)
+    except OSError as error:
+        raise FileNotFoundError(
+            f"{repository}/{names[0]} is not a path, and the Hugging Face Hub did not give it: "
+            f"{error}"
+        ) from None
+    return first
 
 
 def download_all(repository: str, commit: str, markers: Sequence[str]) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import Activation, KvTable, Norm, StateTable
+from fastinf.model.adapters import TokenAdapters, project
 from fastinf.model.spec import ResidualKind, Rope
 from fastinf.model.weights import Linear
 from fastinf.parallel.group import TPGroup
@@ -59,6 +60,7 @@ class ForwardContext:
     positions: Tensor
     state_tables: Mapping[object, StateTable]  # by sublayer
     layer_inputs: Tensor | None  # as in `Multimodal`
+    adapters: TokenAdapters | None = None
     shared: dict[str, Any] = field(default_factory=dict)  # what sublayers leave for later ones
     _outputs: list[tuple[Residual, Tensor, Linear]] = field(default_factory=list)
 
@@ -76,6 +78,14 @@ class ForwardContext:
         """Readies `hidden` to be read through `norm`, and returns the norm still to be applied."""
         return norm
 
+    def linear(self, out: Tensor, x: Tensor, linear: Linear, **options: Any) -> None:
+        """Launches a projection with the tokens' adapters. `options` are `Kernels.linear`'s."""
+
+        def allocate(width: int) -> Tensor:
+            return self.buffer("lora", width * x.itemsize // self.hidden.itemsize).view(x.dtype)
+
+        project(self.kernels, out, x, linear, self.adapters, allocate, **options)
+
     def project_input(
         self,
         residual: Residual,
@@ -86,13 +96,11 @@ class ForwardContext:
         gated: bool = False,
     ) -> None:
         """Writes `linear` of the residual stream to `out`, after any norm that comes first."""
-        hidden, (weight, bias, _) = self.hidden, linear
+        hidden = self.hidden
         if residual.kind == "normed" and residual.norm:
             self.kernels.norm(hidden, hidden, residual.norm)
         norm = self.prologue(residual.norm) if residual.kind in ("pre", "parallel") else None
-        self.kernels.linear(
-            out, hidden, weight, bias, norm=norm, activation=activation, gated=gated
-        )
+        self.linear(out, hidden, linear, norm=norm, activation=activation, gated=gated)
 
     def project_output(self, residual: Residual, x: Tensor, linear: Linear) -> None:
         """Has `linear` of `x` added to the residual stream, by the next `add_outputs`."""
@@ -102,24 +110,25 @@ class ForwardContext:
         """Launches the pending output projections. The plain ones share one all-reduce."""
         kernels, hidden, is_first = self.kernels, self.hidden, self.is_first_rank
         plain = []
-        for residual, x, (weight, bias, _) in self._outputs:
+        for residual, x, linear in self._outputs:
+            unbiased = linear._replace(bias=None)
             post_norm = residual.norm if residual.kind == "post" else None
             if not ((norm := post_norm or residual.out_norm) or residual.is_scaled):
-                plain.append((x, weight, bias if is_first else None))
+                plain.append((x, linear if is_first else unbiased))
                 continue
             update = self.buffer("update", hidden.size(1))
             # A post-norm adds the bias and the residual, so a BLAS product needs no epilogue.
-            kernels.linear(update, x, weight, bias if is_first and not post_norm else None)
+            self.linear(update, x, linear if is_first and not post_norm else unbiased)
             self.all_reduce(update)
             if norm is None:
                 by, factor = residual.out_scale, residual.out_factor
                 kernels.scale(hidden, update, by=by, factor=factor, addend=hidden)
             elif post_norm:
-                kernels.norm(hidden, update, norm, input_bias=bias, residual=hidden)
+                kernels.norm(hidden, update, norm, input_bias=linear.bias, residual=hidden)
             else:
                 kernels.norm(hidden, update, norm, skip=hidden)
         for index, operands in enumerate(plain):
-            kernels.linear(hidden, *operands, residual=hidden if is_first or index else None)
+            self.linear(hidden, *operands, residual=hidden if is_first or index else None)
         if plain:
             self.all_reduce(hidden)
         self._outputs.clear()

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import AttentionOptions
+from fastinf.model.adapters import AdapterSet, TokenAdapters, project
 from fastinf.model.layers.base import ColumnParallel, RowParallel, Sharding, Sublayer
 from fastinf.model.layers.context import ForwardContext
 from fastinf.model.weights import Linear
@@ -32,11 +34,19 @@ class CrossAttention(Sublayer):
         ctx.kernels.attention(attended, heads, None, None, table, self.options)
         ctx.project_output(self.residual, attended, self.o_proj)
 
-    def keys_and_values(self, kernels: Kernels, states: Tensor) -> tuple[Tensor, ...]:
-        """Returns both as [sources, heads, slots, head_dim], for contiguous encoder `states`."""
+    def keys_and_values(
+        self, kernels: Kernels, states: Tensor, adapters: AdapterSet | None
+    ) -> tuple[Tensor, ...]:
+        """Returns both as [sources, heads, slots, head_dim], for contiguous encoder `states`.
+
+        The first of `adapters` applies.
+        """
         projected = states.new_empty(*states.shape[:2], 2, self.heads, self.head_dim)
         out = projected.flatten(2).flatten(0, 1)
-        kernels.linear(out, states.flatten(0, 1), self.kv_proj.weight, self.kv_proj.bias)
+        first = TokenAdapters(adapters) if adapters else None
+        project(
+            kernels, out, states.flatten(0, 1), self.kv_proj, first, lambda _: torch.empty_like(out)
+        )
         # Every step reads all of a head's keys, which is quickest when they lie together.
         return projected.permute(2, 0, 3, 1, 4).contiguous().unbind()
 

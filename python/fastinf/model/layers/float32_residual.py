@@ -38,12 +38,12 @@ class Float32ResidualContext(ForwardContext):
         width = self.hidden.size(1)
         if self._stream is None:
             self._stream = self._widened("stream", self.hidden)
-        for _, x, (weight, bias, _) in self._outputs:
-            if isinstance(weight, Tensor) and weight.dtype == x.dtype:
+        for _, x, linear in self._outputs:
+            if isinstance(linear.weight, Tensor) and linear.weight.dtype == x.dtype:
                 update = self.buffer("update", width)
             else:  # float32, or codes, which suit any dtype
                 x, update = self._widened("input", x), self._float32("update", width)
-            self.kernels.linear(update, x, weight, bias if self.is_first_rank else None)
+            self.linear(update, x, linear if self.is_first_rank else linear._replace(bias=None))
             self.all_reduce(update)
             self.kernels.call(partial(self._stream.add_, update))
         self._outputs.clear()

@@ -41,7 +41,7 @@ class PerLayerEmbedding(Replicated):
         if rows is None:
             rows = ctx.buffer("layer embeddings", inputs.size(1))
             kernels.embed(rows, self.table, ctx.ids, scale=self.table_scale)
-        kernels.linear(inputs, ctx.hidden, self.projection.weight)
+        ctx.linear(inputs, ctx.hidden, self.projection)
         kernels.scale(inputs, inputs, factor=ctx.hidden.size(1) ** -0.5)
         parts = inputs.view(-1, self.width)
         kernels.norm(parts, parts, self.norm, skip=rows.view(-1, self.width))
@@ -63,7 +63,7 @@ class PerLayerGate(Replicated):
         assert self.residual.out_norm
         kernels, hidden, width = ctx.kernels, ctx.hidden, len(self.gate.weight)
         gated, update = ctx.buffer("gated", width), ctx.buffer("update", hidden.size(1))
-        kernels.linear(gated, hidden, self.gate.weight, activation=self.activation)
+        ctx.linear(gated, hidden, self.gate, activation=self.activation)
         kernels.scale(gated, gated, by=ctx.layer_inputs.narrow(1, self.index * width, width))
-        kernels.linear(update, gated, self.projection.weight)
+        ctx.linear(update, gated, self.projection)
         kernels.norm(hidden, update, self.residual.out_norm, skip=hidden)

@@ -33,7 +33,7 @@ class MlpAndExperts(MLP):
         x, dense, routed = (ctx.buffer(name, width) for name in ("update", "dense", "routed"))
         intermediate = ctx.buffer("intermediate", self.down.weight.shape[1])
         ctx.project_input(self.residual, intermediate, self.gate_up, self.activation, gated=True)
-        kernels.linear(dense, intermediate, self.down.weight)
+        ctx.linear(dense, intermediate, self.down)
         ctx.all_reduce(dense)
 
         logits = ctx.buffer("router logits", len(self.router))

@@ -38,11 +38,11 @@ class MoE(Sublayer):
         logits = ctx.buffer("router logits", len(self.router))
         kernels.linear(logits, x, self.router)
         if self.shared_gate_up and self.shared_down and self.shared_gate is not None:
-            gate_up, down = self.shared_gate_up.weight, self.shared_down.weight
-            intermediate = ctx.buffer("intermediate", down.shape[1])
+            gate_up, down = self.shared_gate_up, self.shared_down
+            intermediate = ctx.buffer("intermediate", down.weight.shape[1])
             shared, shared_gate = ctx.buffer("shared", hidden.size(1)), ctx.buffer("gate", 1)
-            kernels.linear(intermediate, x, gate_up, activation=self.activation, gated=True)
-            kernels.linear(shared, intermediate, down)
+            ctx.linear(intermediate, x, gate_up, activation=self.activation, gated=True)
+            ctx.linear(shared, intermediate, down)
             kernels.linear(shared_gate, x, self.shared_gate)
         kernels.experts(
             hidden,
