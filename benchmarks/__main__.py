@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.features import feature_cases
 from benchmarks.kernels import kernel_cases
 from benchmarks.models import LLAMAS, model_cases
 from benchmarks.offline import serving_case
@@ -15,7 +16,7 @@ from benchmarks.sources import positive
 from benchmarks.timing import Case
 from benchmarks.worker import run_cases
 
-PARTS = ["models", "kernels", "serving"]
+PARTS = ["models", "kernels", "features", "serving"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -55,6 +56,7 @@ def select_cases(options: argparse.Namespace) -> list[Case]:
     parts = {
         "models": model_cases(options.llamas, compiled, options.compile_all),
         "kernels": kernel_cases(options.toy),
+        "features": feature_cases(options.llamas),
         "serving": [Case("serving", serving_case, (options.out,))],
     }
     cases = (case for part in PARTS if part in options.only for case in parts[part])

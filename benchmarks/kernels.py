@@ -11,7 +11,7 @@ from benchmarks.timing import Case, Clock, Result
 from fastinf import ops
 from fastinf.kernels import reference
 from fastinf.kernels.launch import Kernels, record
-from fastinf.kernels.weight import ENCODINGS, Encoding, QuantizedMatrix, Weight
+from fastinf.kernels.weight import ENCODINGS, Encoding, QuantizedMatrix, Weight, bits_of
 
 # hidden, inner, experts, top_k
 MIXTURES = {"Mixtral": (4096, 14336, 8, 2), "Qwen3-30B-A3B": (2048, 768, 128, 8)}
@@ -98,7 +98,7 @@ def _linear(
 
 def _random_codes(clock: Clock, rows: int, depth: int, encoding: Encoding) -> QuantizedMatrix:
     weight = QuantizedMatrix.empty(rows, depth, encoding, clock.device)
-    weight.codes.random_(*(-127, 128) if encoding == "int8" else (0, 256))
+    weight.codes.random_(*(-127, 128) if bits_of(encoding) == 8 else (0, 256))
     weight.scales.normal_(std=3e-4)
     return weight
 

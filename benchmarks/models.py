@@ -10,7 +10,7 @@ from transformers import AutoModel, AutoModelForCausalLM, BertConfig, LlamaConfi
 
 import fastinf
 from benchmarks.timing import COPY, Case, Clock, Result, Work
-from fastinf.kernels.weight import ENCODINGS, Encoding
+from fastinf.kernels.weight import QUANTIZATIONS, Quantization
 
 PROMPT, NEW_TOKENS, PREFILL = 32, 128, 2048
 LLAMAS = {
@@ -63,7 +63,7 @@ def model_cases(llamas: list[str], compiled: bool, all_compiled: bool) -> list[C
             cases.append(_case(f"{name}, batch {batch}", _generate, name, batch))
         for batch in (1, 16):
             label = f"{name}, batch {batch}"
-            cases += [_case(f"{label}, {e}", _quantized, name, batch, e) for e in ENCODINGS]
+            cases += [_case(f"{label}, {e}", _quantized, name, batch, e) for e in QUANTIZATIONS]
             compiles.append(_case(f"{label}, torch.compile", _compiled, name, batch))
         cases.append(_case(f"{name}, prefill", _prefill, name))
     for label, skip in (("BERT-base", False), ("BERT-base with skip_padding", True)):
@@ -145,7 +145,7 @@ def _generate(clock: Clock, label: str, name: str, batch: int) -> Iterator[Resul
 
 
 def _quantized(
-    clock: Clock, label: str, name: str, batch: int, encoding: Encoding
+    clock: Clock, label: str, name: str, batch: int, encoding: Quantization
 ) -> Iterator[Result]:
     generation = _Generation(clock, name, batch)
     fastinf.replace(generation.model, strict=True)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -87,6 +87,18 @@ class Clock:
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
+
+
+def in_turns(works: Mapping[str, Work], turns: int, device: torch.device) -> dict[str, float]:
+    """Median seconds of each work, after one untimed call. They take turns, to share any noise."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(1 + turns):
+        for name, work in works.items():
+            start = time.perf_counter()
+            work()
+            torch.get_device_module(device).synchronize()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(own[1:]) for name, own in seconds.items()}
 
 
 def measure_ceilings(clock: Clock) -> dict[str, float]:

@@ -54,6 +54,7 @@ def test_cosine(run):
 
 def test_cpu(run, tmp_path):
     parts = ["batch-fp32", "bert-singly", "overhead", "memory", "1b-load", "qwen3.5"]
+    parts += ["adapters", "drafts"]
     options = ["--only", *parts, "--peers", "stock", "--turns", "2", "--threads"]
     document = run(cpu.main, "cpu", *options, str(torch.get_num_threads()))
     assert [row["key"] for row in document["rows"]] == parts[:2]
@@ -66,6 +67,7 @@ def test_cpu(run, tmp_path):
     assert [len(seconds) for seconds in document["loads"].values()] == [2, 2]
     half, full = (step["bytes"] for step in document["qwen3.5"].values())
     assert half < full < 2 * half  # a recurrent state is float32 in both
+    assert [each["group"] for each in document["features"]] == ["adapters"] * 4 + ["drafts"] * 6
     assert (tmp_path / "cpu.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -91,7 +91,8 @@ def test_the_script_on_the_simulated_device(tmp_path, monkeypatch):
     options = ["--out", out, "--tests", tests, "--workers", 1, "--timeout", 500, "--budget", 3000]
     # These cases differ from others in their sizes alone, and serving has tests of its own.
     alike = "1B, batch 1[,6]|1B, batch 64|1B, prefill|8B, batch 16,|Qwen|padding$"
-    selection = ["--only", "models", "kernels", "--match", f"^(?!.*({alike}))"]
+    alike += "|1B, as|1B, .*adapters|int8, adapters|Q8_0"
+    selection = ["--only", "models", "kernels", "features", "--match", f"^(?!.*({alike}))"]
     run = gpu_check(*stages, *options, "--", *selection)
 
     report = (out / "report.md").read_text()
@@ -110,8 +111,10 @@ def test_the_script_on_the_simulated_device(tmp_path, monkeypatch):
     assert {result["group"] for result in results} == {
         *("norm", "linear", "dequantize", "experts", "generate", "forward", "start"),
         *("decode attention", "append attention", "prefill attention"),
+        *("GGUF", "adapters", "drafts"),
     }
-    targets = {result["name"]: result["targets"] for result in results if result["targets"]}
+    models = [result for result in results if result["group"] in ("generate", "forward")]
+    targets = {result["name"]: result["targets"] for result in models if result["targets"]}
     assert targets == {name: target for name, target in TARGETS.items() if "compile" not in name}
     assert (out / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 

@@ -17,6 +17,7 @@ class Setup:
     threads: int
     cache: Path
     device: str = "cpu"
+    gguf: str | None = None  # a type of llama.cpp's, whose file fastinf then loads too
 
     def converted(self, suffix: str) -> Path:
         return self.cache / f"{Path(self.model).name}.{suffix}"

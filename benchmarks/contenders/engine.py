@@ -45,9 +45,9 @@ class Served:
         compute = Runner.logits
 
         @contextmanager
-        def timed(*arguments: Any) -> Iterator[Tensor]:
+        def timed(*arguments: Any, **options: Any) -> Iterator[Tensor]:
             start = time.perf_counter()
-            with compute(*arguments) as logits:
+            with compute(*arguments, **options) as logits:
                 self._synchronize()  # as sampling is about to
                 self._model_seconds += time.perf_counter() - start
                 yield logits

@@ -22,11 +22,14 @@ def load(setup: Setup) -> Any:
     model = auto.from_pretrained(setup.model, dtype=dtype).to(setup.device)
     if encoder:
         model.pooler = None
-    else:
-        # The end token is checked for, and never comes.
-        model.generation_config = hf.GenerationConfig(
-            do_sample=False, use_cache=True, eos_token_id=model.config.vocab_size, pad_token_id=0
-        )
+    return model if encoder else _greedy(model)
+
+
+def _greedy(model: Any) -> Any:
+    # The end token is checked for, and never comes.
+    model.generation_config = hf.GenerationConfig(
+        do_sample=False, use_cache=True, eos_token_id=model.config.vocab_size, pad_token_id=0
+    )
     return model
 
 
@@ -120,6 +123,11 @@ class Fastinf(Stock):
     """Strict, so that nothing can run on the stock forward."""
 
     def __init__(self, setup: Setup, precision: Precision | None = None) -> None:
+        if setup.gguf:
+            from benchmarks.contenders.llama import model_file
+
+            self.model = _greedy(fastinf.load(model_file(setup, setup.gguf), strict=True))
+            return
         setup = replace(setup, precision=precision or setup.precision)
         super().__init__(setup)
         encoding = setup.precision if setup.precision in ("int8", "int4") else None

@@ -21,13 +21,17 @@ _FILE_TYPES = {
 _MAX_TOKENS = 1024  # of a batch, and of a sequence except in `resume`
 
 
+def model_file(setup: Setup, weights: str) -> Path:
+    """Returns the cached file that llama.cpp's quantiser makes of the model."""
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
+    api.llama_backend_init()
+    full = gguf_file(setup, "F32")
+    return cached(setup.converted(f"{weights}.gguf"), lambda to: _narrow(full, weights, to))
+
+
 class LlamaCpp:
     def __init__(self, setup: Setup, weights: str, flash: bool) -> None:
-        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
-        api.llama_backend_init()
-        path = full = gguf_file(setup, "F32")
-        if weights != "F32":
-            path = cached(setup.converted(f"{weights}.gguf"), lambda to: _narrow(full, weights, to))
+        path = model_file(setup, weights)
         self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
         if not self._model:
             raise RuntimeError(f"{path} does not load")

@@ -12,21 +12,26 @@ import textwrap
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, replace
-from itertools import groupby
+from importlib.util import find_spec
+from itertools import chain, groupby
 
 import torch
 import transformers
 from rich.console import Console
 
 from benchmarks import sources
+from benchmarks.adapters import adapter_results
 from benchmarks.contenders.base import Entry, Setup
 from benchmarks.contenders.process import Contender
 from benchmarks.cpu import hybrid, probes, report
 from benchmarks.cpu.rows import BANDWIDTH_TARGET, FASTINF, ROWS, Model, Row
 from benchmarks.cpu.turns import Arena
+from benchmarks.drafts import real_results, scripted_results
 from benchmarks.machine import describe_device, versions
+from benchmarks.timing import Result
 
 PARTS = [*(row.key for row in ROWS), "overhead", "memory", "1b-load", "qwen3.5"]
+PARTS += ["adapters", "drafts"]
 PEERS = sorted({entry.name for row in ROWS for entry in row.peers})
 
 
@@ -52,7 +57,8 @@ def _model(options: argparse.Namespace, model: Model) -> str:
 
 
 def _setup(options: argparse.Namespace, row: Row) -> Setup:
-    return Setup(_model(options, row.model), row.precision, options.threads, options.cache)
+    model = _model(options, row.model)
+    return Setup(model, row.precision, options.threads, options.cache, gguf=row.gguf)
 
 
 def _shrunk(row: Row) -> Row:
@@ -64,6 +70,9 @@ def _compare(
     options: argparse.Namespace, reader: Contender, notes: list[str]
 ) -> list[report.Comparison]:
     rows = [_shrunk(row) if options.toy else row for row in ROWS if row.key in options.only]
+    if any(row.gguf for row in rows) and not find_spec("llama_cpp"):
+        notes.append("llama.cpp is missing, and with it the quantiser of the rows that load GGUF.")
+        rows = [row for row in rows if not row.gguf]
     timings = {}
     for setup in dict.fromkeys(_setup(options, row) for row in rows):
         with closing(Arena(setup, notes.append, 0 if options.toy else 0.25)) as arena:
@@ -122,6 +131,25 @@ def _probe(options: argparse.Namespace, bandwidth: Callable[[], float]) -> dict[
     return {"decode_step": steps, "attention_bytes": memory, "loads": loads, "qwen3.5": recurrent}
 
 
+def _beside_itself(options: argparse.Namespace) -> list[Result]:
+    """Runs the parts whose peer is fastinf without the feature, and prints each result."""
+    device, toy, turns = torch.device("cpu"), options.toy, options.turns
+    parts = []
+    if "adapters" in options.only:
+        parts += [adapter_results("Llama-3.2-1B", q, device, toy, turns) for q in (None, "int8")]
+    if "drafts" in options.only:
+        parts.append(scripted_results(device, toy, turns) if toy else real_results(device, turns))
+    results = []
+    for result in chain(*parts):
+        results.append(result)
+        [(peer, seconds)] = result.peers.items()
+        print(
+            f"{result.name}:\n  {result.tokens / result.seconds:.1f} tokens/s, "
+            f"{seconds / result.seconds:.2f}x {peer} (target {result.targets[peer]}x)."
+        )
+    return results
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = _parse(arguments)
     options.out.mkdir(parents=True, exist_ok=True)
@@ -144,13 +172,14 @@ def main(arguments: list[str] | None = None) -> None:
             _print_comparisons(comparisons, notes)
             report.plot(comparisons, machine).savefig(options.out / "cpu.png")
         probed = _probe(options, lambda: reader.call("bandwidth")[0])
+    features = list(map(asdict, _beside_itself(options)))
 
     rows = [
         asdict(each.row) | {"ratio": each.ratio, "timings": list(map(asdict, each.timings))}
         for each in comparisons
     ]
     document = {"machine": machine, "versions": software, "rows": rows, "notes": notes, **probed}
-    document |= {"read_bandwidth": read, "gemm_rate": multiply}
+    document |= {"read_bandwidth": read, "gemm_rate": multiply, "features": features}
     (options.out / "cpu.json").write_text(json.dumps(document, indent=1))
 
 

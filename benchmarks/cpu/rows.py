@@ -30,6 +30,7 @@ class Row:
     singly: bool = False  # the peers take a sentence at a time, and so compute no padding
     prefilled: bool = False  # the prompt is already in the KV cache when the clock starts
     memory_bound: bool = False  # each new token reads the weights once, and little else
+    gguf: str | None = None  # the type of the one file that all load
 
     @property
     def tokens(self) -> int:
@@ -53,7 +54,7 @@ _CT2 = _each("CTranslate2", "ctranslate:Generator", "mkl")
 _ORT = _each("ONNX Runtime", "exported:OnnxRuntime", "fused")
 _OPENVINO = _each("OpenVINO", "exported:OpenVino", "static")
 _F32, _BF16 = (STOCK, *_CT2, *_llama_cpp("F32")), _llama_cpp("BF16", "F16")
-_Q8, _Q4 = _llama_cpp("Q8_0"), _llama_cpp("Q4_0", "Q4_K_M")
+_Q8, _Q4, _Q4KM = _llama_cpp("Q8_0"), _llama_cpp("Q4_0", "Q4_K_M"), _llama_cpp("Q4_K_M")
 _ENCODERS = (STOCK, *_each("CTranslate2", "ctranslate:Encoder", "mkl"), *_ORT, *_OPENVINO)
 _ANY_SHAPE = tuple(e for e in _ENCODERS if not e.settings.get("static"))  # each shape is a copy
 
@@ -78,6 +79,10 @@ ROWS = [
     Row("1b-int4", _LARGE, "batch 1, int4", "int4", 1.0, _Q4, (1,), 16, memory_bound=True),
     Row("1b-batch", _LARGE, "batch 16, bf16", "bfloat16", 1.5, _BF16, (1,) * 16, 6),
     Row("1b-prefill", _LARGE, "prefill, int8", "int8", 1.5, (OWN_BFLOAT16,), (512,), 1),
+    Row("q4km-decode", _LARGE, "batch 1, Q4_K_M", "int4", 1.0, _Q4KM, (1,), 16, gguf="Q4_K_M"),
+    Row("q4km-prefill", _LARGE, "prefill, Q4_K_M", "int4", 1.5, _Q4KM, (512,), 1, gguf="Q4_K_M"),
+    Row("q8-decode", _LARGE, "batch 1, Q8_0", "int8", 1.0, _Q8, (1,), 16, gguf="Q8_0"),
+    Row("q8-prefill", _LARGE, "prefill, Q8_0", "int8", 1.5, _Q8, (512,), 1, gguf="Q8_0"),
     Row("bert-short", _BERT, "1x32, fp32", "float32", 1.1, _ENCODERS, (32,)),
     Row("bert-batch", _BERT, "8x128, fp32", "float32", 1.1, _ENCODERS, _FULL),
     Row("bert-ragged", _BERT, "ragged, fp32", "float32", 1.8, _ENCODERS, _RAGGED),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.tune.workloads import Attend, Step, Workload
-from fastinf.kernels.weight import ENCODINGS, Encoding
+from fastinf.kernels.weight import QUANTIZATIONS, Encoding
 
 NEVER = 1 << 30
 
@@ -21,7 +21,7 @@ def thresholds() -> Iterator[Threshold]:
     """The most telling come first, and a kernel's shape before the crossovers that depend on it."""
     yield from _linear(None)
     yield from _attention()
-    for encoding in ENCODINGS:
+    for encoding in QUANTIZATIONS:
         yield from _linear(encoding)
     small = [Step(model, None, tokens) for model in ("BERT", "1B") for tokens in (128, 256, 512)]
     yield Threshold("blas_kiloproducts", (1000, 2500, 5000, 10_000, 20_000, 40_000), small)

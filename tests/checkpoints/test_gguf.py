@@ -5,7 +5,6 @@ import shutil
 import struct
 from unittest import mock
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,10 +14,13 @@ from typer.testing import CliRunner
 
 import fastinf
 from checkpoints.cases import DATA, assert_mapped, assert_same_weights, bytes_of, values_of
-from fastinf.checkpoints.formats.gguf_blocks import lazy_tensor
-from fastinf.checkpoints.formats.gguf_header import TensorInfo
 from fastinf.cli.main import app
 from fastinf.kernels.weight import QuantizedMatrix
+
+gguf = pytest.importorskip("gguf")  # a machine with no network may lack it
+
+from fastinf.checkpoints.formats.gguf_blocks import lazy_tensor  # noqa: E402
+from fastinf.checkpoints.formats.gguf_header import TensorInfo  # noqa: E402
 
 FAMILIES = load_file(DATA / "gguf/expected.safetensors")
 Q4_K_M = DATA / "prequantized/Q4_K_M.gguf"

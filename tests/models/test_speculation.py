@@ -148,6 +148,20 @@ def test_lookup_follows_the_longest_and_latest_match():
     assert PromptLookup().propose([1, 2, 3], 5) == PromptLookup().propose([1, 1], 0) == ([], [])
 
 
+@pytest.mark.parametrize(
+    ("edit", "draft"),
+    [([99], [7, 8]), ([98, 99, 7], [8, 9]), ([8], [9, 10]), ([99, 6], [7, 8])],
+    ids=["substituted", "longer", "deleted", "inserted"],
+)
+def test_a_lookup_resumes_a_copy_after_an_edit(edit, draft):
+    # The prompt's end has later occurrences of those tokens, which a plain lookup would take.
+    lookup, tokens = PromptLookup(), [*range(12), 8, 50, 7, 51, 6, 52]
+    for token in [*range(6), *edit]:
+        tokens.append(token)
+        proposed, _ = lookup.propose(tokens, 2)
+    assert proposed == draft
+
+
 def test_lengths_follow_acceptance_cost_and_load():
     def length(rate, sequences=1, ridge=4.5, draft=None):
         return choose_lengths([[rate] * MAX_DRAFT] * sequences, PassCost(10, ridge), draft)[0]

@@ -5,6 +5,7 @@ that the draft did not foresee are kept. So a draft changes an answer's speed, n
 No choice depends on a clock, so a run repeats, and tensor-parallel ranks decide alike.
 """
 
+import math
 import sys
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -26,6 +27,9 @@ _LAYER_OVERHEAD_BYTES = {"cpu": 1 << 20, "cuda": 32 << 20}
 
 # Before any evidence, the chance that text goes on as it did after the same n tokens, by n.
 _LOOKUP_PRIORS = {1: 0.15, 2: 0.3, 4: 0.55, 8: 0.85}
+# A match so long is a copy, which may resume within so many tokens of where it breaks off.
+_COPY_TOKENS, _EDIT_TOKENS = 4, 8
+_RESUMING_PRIORS = (0.3, 0.6)  # on a guess, and after a match
 _DRAFT_MODEL_PRIOR = 0.7
 _PRIOR_TRIALS, _DECAY = 3, 0.96
 _DRIFT_TRIALS = 0.05  # for each step with no draft
@@ -47,7 +51,7 @@ class PassCost(NamedTuple):
         return cls(nbytes, min(ridge, _RIDGE_TOKENS_OF_EXPERTS) if stack.spec.top_k else ridge)
 
     def __call__(self, tokens: int) -> float:
-        return self.nbytes * (1 + (tokens / self.ridge) ** 2.5) ** 0.4
+        return self.nbytes * (1 + (tokens / self.ridge) ** 4) ** 0.25
 
     def has_room(self, sequences: int) -> bool:
         """Whether a pass of so many sequences leaves arithmetic to spare for drafts."""
@@ -105,35 +109,57 @@ class Acceptance:
 
 
 class PromptLookup:
-    """Drafts what followed the latest earlier occurrence of a sequence's longest known ending."""
+    """Drafts what followed the latest earlier occurrence of a sequence's longest known ending.
+
+    An answer that edits a text copies it, changes a word and copies on. So for a few tokens after a
+    copy breaks off, a shorter ending is first sought just past the place where it did.
+    """
 
     def __init__(self, longest: int | None = None) -> None:
         self._text = ""  # a character for each token, for `str.rfind` to search
         self._rates = {size: Acceptance(prior) for size, prior in _LOOKUP_PRIORS.items()}
         self._sizes = [size for size in reversed(_LOOKUP_PRIORS) if size <= (longest or size)]
-        self._draft, self._matched = "", 0
+        self._resumed = [Acceptance(prior) for prior in _RESUMING_PRIORS]
+        self._draft = ""
+        self._records: list[Acceptance] = []  # of the draft's tokens
+        self._copy: tuple[int, int] | None = None  # where the last one ends, and its source does
 
     def propose(self, tokens: Sequence[int], most: int) -> tuple[list[int], list[float]]:
         """Returns a draft and its tokens' chances. `tokens` continues those of the last call."""
         new = "".join(chr(token % (sys.maxunicode + 1)) for token in tokens[len(self._text) :])
         # The last draft tells how good lookups are even if it was never checked.
-        for depth, (drafted, token) in enumerate(zip(self._draft, new, strict=False)):
-            self._rate_at(depth).add(drafted == token)
+        for record, drafted, token in zip(self._records, self._draft, new, strict=False):
+            record.add(drafted == token)
             if drafted != token:
                 break
         text = self._text = self._text + new
-        self._draft = ""
-        for size in self._sizes:
-            if size < len(text) and (at := text.rfind(text[-size:], 0, -1)) >= 0:
-                # A match near the end is a short cycle, which goes round again.
-                self._draft, self._matched = (
-                    (text[at + size : at + size + most] * most)[:most],
-                    size,
-                )
-                break
-        chances = [self._rate_at(depth).rate for depth in range(len(self._draft))]
-        return list(map(ord, self._draft)), chances
+        source, matched, first = self._find()
+        # A match near the end is a short cycle, which goes round again.
+        self._draft = (text[source : source + most] * most)[:most]
+        self._records = [self._rate_of(matched + depth) for depth in range(len(self._draft))]
+        if first and self._draft:
+            self._records[0] = first
+        return list(map(ord, self._draft)), [record.rate for record in self._records]
 
-    def _rate_at(self, depth: int) -> Acceptance:
-        """Returns the record of matches as long as the last, once so many more tokens agree."""
-        return self._rates[max(size for size in self._rates if size <= self._matched + depth)]
+    def _find(self) -> tuple[int, int, Acceptance | None]:
+        """Returns where a draft starts, the match that it counts as, and any record of its own."""
+        text, (end, source) = self._text, self._copy or (0, 0)
+        while self._copy and end < len(text) and text[end] == text[source]:
+            self._copy = end, source = end + 1, source + 1
+        if self._copy and end == len(text):
+            return source, max(_LOOKUP_PRIORS), None
+        edited = len(text) - end if self._copy else math.inf
+        for size in self._sizes:
+            if size < _COPY_TOKENS and size <= edited <= _EDIT_TOKENS:
+                if (at := text.find(text[-size:], source, min(source + _EDIT_TOKENS, end))) >= 0:
+                    return at + size, _COPY_TOKENS, self._resumed[1]
+                if size == edited == 1:  # perhaps one token in the place of one
+                    return source + 1, _COPY_TOKENS, self._resumed[0]
+            if size < len(text) and (at := text.rfind(text[-size:], 0, -1)) >= 0:
+                if size >= _COPY_TOKENS:
+                    self._copy = len(text), at + size
+                return at + size, size, None
+        return len(text), 0, None
+
+    def _rate_of(self, matched: int) -> Acceptance:
+        return self._rates[max(size for size in self._rates if size <= matched)]
