@@ -22,12 +22,14 @@ def runs_fused(names):
 # What each page's examples must leave behind. tests/parallel and tests/server run their own.
 OUTCOMES = {
     "usage.md": runs_fused,
+    "adapters.md": lambda names: runs_fused(names) and len(names["answers"]) == 2,
     "checkpoints.md": runs_fused,
     "contributing.md": lambda names: "Starcoder2" in fastinf.policies.families(),
     "engine.md": lambda names: names["logits"].shape == (2, 6400),
     "migration.md": lambda names: fastinf.explain(names["engine"]).native_generations == 1,
     "ops.md": lambda names: names["out"].isfinite().all() and names["cached"] == [21, 4],
     "quantization.md": lambda names: "int4" in str(fastinf.explain(names["model"])),
+    "speculation.md": lambda names: fastinf.explain(names["model"]).native_generations == 2,
     "internals/emulator.md": lambda names: names["launches"][0].name == "gemv",
 }
 

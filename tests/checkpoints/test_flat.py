@@ -137,7 +137,7 @@ def test_a_save_that_runs_out_of_room_leaves_the_previous_one(tmp_path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda manifest: manifest.update(version=2), "newer fastinf.*version 2"),
+        (lambda manifest: manifest.update(version=3), "newer fastinf.*version 3"),
         (lambda manifest: manifest["ranks"].append({}), "is damaged"),
         (lambda m: m["ranks"][0]["weights"][0].update(encoding="int3"), "newer fastinf.*int3"),
         (lambda manifest: manifest.pop("ranks"), "is damaged"),

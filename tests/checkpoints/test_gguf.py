@@ -99,6 +99,18 @@ def test_a_mixed_file_keeps_its_codes_and_runs_everywhere(tmp_path, model_backen
     assert (logits - floats(ids).logits).norm() < 0.03 * logits.norm()
 
 
+@torch.no_grad()
+def test_an_adapter_s_base_may_be_a_file(tmp_path):
+    peft = pytest.importorskip("peft")
+    lora = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    model, ids = peft.get_peft_model(fastinf.load(Q4_K_M), lora).eval(), zoo.tokens(1, 5)
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    found = fastinf.load(tmp_path, strict=True)(ids).logits
+    with model.disable_adapter():
+        base = model(ids).logits
+    assert (found - model(ids).logits).norm() < 0.1 * (found - base).norm()
+
+
 def test_convert_writes_version_2_with_the_tokenizer(tmp_path):
     assert CliRunner().invoke(app, ["convert", str(Q4_K_M), str(tmp_path)]).exit_code == 0
     assert json.loads((tmp_path / "fastinf.json").read_text())["version"] == 2

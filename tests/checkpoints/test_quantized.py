@@ -100,9 +100,11 @@ def test_a_save_is_mapped_back_bit_for_bit(tmp_path, family, encoding, options):
     assert_same_answers(loaded, model)
 
 
-@pytest.mark.parametrize("name", ["gpt2-int8", "mixtral-int4", "llama-2-ranks"])
+@pytest.mark.parametrize(
+    "name", ["v1/gpt2-int8", "v1/mixtral-int4", "v1/llama-2-ranks", "v2/llama"]
+)
 def test_earlier_saves_still_load(device, name):
-    folder = DATA / "flat-v1" / name
+    folder = DATA / f"flat-{name}"
     model = fastinf.load(folder, device=device, strict=True)
     assert_has_values(model, load_file(folder / "expected.safetensors"))
 

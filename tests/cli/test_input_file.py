@@ -126,10 +126,10 @@ def test_a_seed_repeats_a_run_but_not_an_answer(answer):
 def test_an_interrupt_keeps_what_is_done(answer, tmp_path, monkeypatch):
     run, target = PagedModel.run, tmp_path / "out.jsonl"
 
-    def until_a_result_is_on_disk(*args):
+    def until_a_result_is_on_disk(*args, **options):
         if target.stat().st_size:
             raise KeyboardInterrupt
-        return run(*args)
+        return run(*args, **options)
 
     monkeypatch.setattr(PagedModel, "run", until_a_result_is_on_disk)
     result = answer([GOOD, {"prompt": "w1", "max_new_tokens": 2}], "--output", target)

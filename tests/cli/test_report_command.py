@@ -44,9 +44,9 @@ def test_a_healthy_install(device):
     assert {run["op"] for run in runs} == {
         *ops.reference.__all__,
         *("linear_int8", "linear_int4", "epilogue", "dequantize", "experts", "delta_rule"),
-        *("embed", "scale", "rotary_table", "advance", "sample", "logprobs"),
+        *("embed", "scale", "rotary_table", "advance", "sample", "logprobs", "lora", "gather"),
     }
-    assert [run["error"] for run in runs] == [None] * 48
+    assert [run["error"] for run in runs] == [None] * 54
 
 
 @pytest.mark.parametrize("factor", [1.1, torch.nan])

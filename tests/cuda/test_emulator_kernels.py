@@ -15,6 +15,7 @@ from fastinf.kernels.launch import Kernels, max_recorded_tokens, record
 from fastinf.kernels.sampling import Draw, build_draw_table
 from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
 from fastinf.probes.cases import DeltaRule, Experts, Random, Scale
+from fastinf.probes.tables import LORA_PROBES
 
 CPU = torch.device("cpu")
 KERNELS = Path(__file__).parents[2] / "csrc/cuda"
@@ -86,7 +87,13 @@ def test_small_cases_reach_every_kernel(emulate, arch):
         attention([70], rotary=ops.Rotary(torch.ones(32)))
         attention([3], head_dim=7, dtype=torch.float32)
         Kernels(CPU).embed(torch.empty(1, 8), x, ids(1))
-        for probe in (DeltaRule(head_dim=4, rows=1), Scale(8), Experts(1, clamped=True)):
+        Kernels(CPU).gather(torch.empty(1, 8), x, ids(8, dtype=torch.int32))
+        for probe in (
+            DeltaRule(head_dim=4, rows=1),
+            Scale(8),
+            Experts(1, clamped=True),
+            *LORA_PROBES[:1],
+        ):
             probe.launch(Kernels(CPU), probe.operands(Random(torch.float32, signs=False)))
         Kernels(CPU).advance(
             x,

@@ -14,9 +14,9 @@ PROMPTS = [prompt(37), prompt(1, 1), prompt(14, 2), prompt(37), prompt(16, 3)]
 def fail_after_the_next_pass(monkeypatch):
     logits = Runner.logits
 
-    def failing(*args):
+    def failing(*args, **options):
         monkeypatch.setattr(Runner, "logits", logits)
-        with logits(*args):
+        with logits(*args, **options):
             raise MemoryError
 
     monkeypatch.setattr(Runner, "logits", failing)

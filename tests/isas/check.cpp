@@ -46,9 +46,20 @@ class Trial {
     const Matrix plain = matrix(rows, depth, 0x1p-10f);
     if (encoding == Encoding::kPlain) return {plain};
     const int64_t groups = (depth + kGroupColumns - 1) / kGroupColumns;
-    const int64_t stride = groups * kGroupColumns / (encoding == Encoding::kInt4 ? 2 : 1);
-    const Weight codes{{zeros<char>(rows * stride), stride}, encoding, zeros<float>(rows * groups)};
-    run(QuantizeArgs{dtype, rows, depth, codes, plain});
+    const int64_t stride = groups * kGroupColumns / (has_nibbles(encoding) ? 2 : 1);
+    char* bytes = zeros<char>(rows * stride);
+    uint16_t* scales = zeros<uint16_t>(2 * rows * groups);
+    const Weight codes{{bytes, stride}, encoding, scales};
+    if (encoding == Encoding::kInt8 || encoding == Encoding::kInt4) {
+      run(QuantizeArgs{dtype, rows, depth, codes, plain});
+      return codes;
+    }
+    // Scales of about 2^-10, as bfloat16 or float16. Every other is -2^-7, as an offset would be.
+    const auto [scale, offset] =
+        encoding == Encoding::kMxfp4 ? std::pair{0x3a80, 0xbc00} : std::pair{0x1400, 0xa000};
+    for (int64_t i = 0; i < rows * stride; ++i) bytes[i] = draw(-128, 127);
+    for (int64_t i = 0; i < 2 * rows * groups; ++i)
+      scales[i] = (i % 2 ? offset : scale) + draw(0, 127);
     return codes;
   }
 
@@ -103,6 +114,32 @@ std::vector<float> experts(Trial& trial, Encoding encoding, int tokens) {
   return trial.values(args.out, tokens);
 }
 
+std::vector<float> lora(Trial& trial, int tokens) {
+  constexpr int kRows = 150, kDepth = 77, kRank = 7;
+  const LoraTerm term{trial.matrix(kRank, kDepth, 0x1p-10f).data,
+                      trial.matrix(kRows - 9, kRank, 0x1p-6f).data,
+                      5,
+                      kRows - 9,
+                      0,
+                      kRank,
+                      0.5f,
+                      false};
+  const LoraArgs args{trial.dtype,
+                      tokens,
+                      kRows,
+                      kDepth,
+                      trial.matrix(tokens, kRows, 0),
+                      trial.matrix(tokens, kDepth, 0x1p-6f),
+                      {},
+                      nullptr,
+                      &term,
+                      1,
+                      2 * kLoraRankStep,
+                      nullptr};
+  trial.run(args);
+  return trial.values(args.out, tokens);
+}
+
 // A prompt of 101 tokens, and then `rows` more.
 std::vector<float> attention(Trial& trial, bool int8, int rows, int head_dim, int window) {
   constexpr int kPrompt = 101, kGroup = 3;
@@ -140,7 +177,8 @@ std::vector<Case> every_case() {
     return ((op += " " + std::to_string(static_cast<int>(numbers))), ...);
   };
   std::vector<Case> cases;
-  for (const Encoding encoding : {Encoding::kPlain, Encoding::kInt8, Encoding::kInt4}) {
+  for (const Encoding encoding : {Encoding::kPlain, Encoding::kInt8, Encoding::kInt4,
+                                  Encoding::kInt8Grouped, Encoding::kInt4Fp16, Encoding::kMxfp4}) {
     for (const int tokens : {1, 2, 3, 4, 5, 6, 7, 12, 13, 41}) {
       for (const auto& [features, depth] : {std::pair{13, 1}, {30, 77}, {7, 1190}, {4, 8300}}) {
         cases.push_back({name("linear", encoding, tokens, features, depth), 1e-5f,
@@ -153,6 +191,9 @@ std::vector<Case> every_case() {
                        encoding == Encoding::kPlain ? 1e-5f : 0.02f,
                        [=](Trial& t) { return experts(t, encoding, tokens); }});
     }
+  }
+  for (const int tokens : {1, 29}) {
+    cases.push_back({name("lora", tokens), 1e-5f, [=](Trial& t) { return lora(t, tokens); }});
   }
   for (const bool int8 : {false, true}) {
     for (const auto& [rows, head_dim, window] :

@@ -63,9 +63,9 @@ def test_each_source_is_projected_once(device, monkeypatch):
     stock, fused = pair("bart", device)
     sources, project = [], CrossAttention.keys_and_values
 
-    def counting(self, kernels, states):
+    def counting(self, kernels, states, adapters):
         sources.append(len(states))
-        return project(self, kernels, states)
+        return project(self, kernels, states, adapters)
 
     monkeypatch.setattr(CrossAttention, "keys_and_values", counting)
     options = {"do_sample": True, "num_return_sequences": 4}

@@ -101,10 +101,10 @@ def test_generation(family, device):
 def test_speculative_generation(family, device):
     stock, fused = pair(family, device)
     inputs = {"input_ids": tokens(1, 4, device).repeat(1, 3)}
-    assert_same_generation(stock, fused, inputs, prompt_lookup_num_tokens=3, native=False)
+    assert_same_generation(stock, fused, inputs, prompt_lookup_num_tokens=3)
     _, assistant = pair("llama", device)
     with runs_fused(assistant):
-        assert_same_generation(stock, fused, inputs, assistant_model=assistant, native=False)
+        assert_same_generation(stock, fused, inputs, assistant_model=assistant)
 
 
 @every_decoder

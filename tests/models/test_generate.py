@@ -86,7 +86,11 @@ def test_the_returned_scores_and_cache(models, inputs, stops):
         assert ours.keys.isfinite().all()
 
 
-@pytest.mark.parametrize("options", [{}, {"prompt_lookup_num_tokens": 2}], ids=["native", "stock"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"prompt_lookup_num_tokens": 2}, {"use_cache": False}],
+    ids=["native", "lookup", "stock"],
+)
 def test_a_streamer_hears_the_same(models, inputs, stops, options):
     transcripts = [Transcript(), Transcript()]
     for model, streamer in zip(models, transcripts, strict=True):

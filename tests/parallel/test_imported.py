@@ -38,6 +38,8 @@ def loads_its_slices(group, source, folder):
 
 @pytest.mark.parametrize(("size", "name"), [(2, "Q4_K_M.gguf"), (3, "w8a8"), (2, "gptq-act-order")])
 def test_each_rank_reads_its_own_codes(ranks, tmp_path, size, name):
+    if name.endswith(".gguf"):
+        pytest.importorskip("gguf")
     ranks.run(size, loads_its_slices, DATA / "prequantized" / name, tmp_path)
 
 

@@ -37,9 +37,9 @@ def prompts(monkeypatch):
     """The text of each prompt that the engine is given."""
     found, astream = [], rigs.Engine.astream
 
-    def recorded(self, requests):
+    def recorded(self, requests, **options):
         found.extend(self.tokenizer.decode(request["prompt"]) for request in requests)
-        return astream(self, requests)
+        return astream(self, requests, **options)
 
     monkeypatch.setattr(rigs.Engine, "astream", recorded)
     return found

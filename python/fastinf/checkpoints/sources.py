@@ -164,7 +164,8 @@ def _adapted(source: Pretrained, folder: Path, repository: str | None) -> Checkp
         if not (base and isinstance(base, str)):
             raise ValueError(f"{source.adapter} names no base_model_name_or_path")
         folder, repository = _locate(base, None, source.revision)
-        require([folder / CONFIG], f"{source.adapter} names it as the adapter's base model")
+        needed = folder if folder.is_file() else folder / CONFIG  # a GGUF file has its own config
+        require([needed], f"{source.adapter} names it as the adapter's base model")
     open_base = partial(_base_of_adapter, folder, repository, source.revision, source.variant)
     return Checkpoint(
         refuse, folder=folder, repository=repository, pretrained=source, base=open_base
@@ -175,7 +176,7 @@ def _base_of_adapter(
     folder: Path, repository: str | None, revision: str | None, variant: str | None
 ) -> Checkpoint:
     with limits.reading(folder):
-        if flat.is_flat(folder):
+        if folder.is_file() or flat.is_flat(folder):
             found = _other_format(folder, None)
         else:
             source = Pretrained(repository or str(folder), revision, variant)

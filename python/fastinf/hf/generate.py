@@ -121,10 +121,11 @@ class Generate(Override):
             kwargs = generate_inputs.without_tokenizer(model, named | kwargs)
         except Unsupported as obstacle:
             raise Declined(str(obstacle)) from None
+        assistant = kwargs.pop("assistant_model", None)  # the caller's dict is another
         # The streamer hears nothing until our loop has accepted the call.
         has_cache = any(kwargs.get(name) is not None for name in (CACHE, "past_key_values"))
-        loop = partial(self._loop, kwargs.get("streamer"), kwargs.get("assistant_model"), has_cache)
-        return kwargs | {"streamer": None, "assistant_model": None, "custom_generate": loop}
+        loop = partial(self._loop, kwargs.get("streamer"), assistant, has_cache)
+        return kwargs | {"streamer": None, "custom_generate": loop}
 
     def _loop(
         self,

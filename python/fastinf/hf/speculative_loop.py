@@ -100,11 +100,11 @@ class SpeculativeLoop(NativeLoop):
                 raise RuntimeError("the logits are not finite: try float32 or bfloat16")
             new.append(token)
             self._ids = torch.nn.functional.pad(self._ids, (0, 1), value=token)
-            if self._streamer is not None:
-                self._streamer.put(torch.tensor([token], device="cpu"))
             ended = bool(self._criteria) and bool(self._criteria(self._ids, self.scores))
             if (ended := ended or token in self.stop_ids) or token != drafted:
                 break
+        if self._streamer is not None:  # a row, as in stock's assisted loop
+            self._streamer.put(torch.tensor([new], device="cpu"))
         return new, ended
 
     def _likeliest(self, rows: Tensor, ahead: int) -> Tensor:

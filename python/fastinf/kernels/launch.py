@@ -172,7 +172,7 @@ class Kernels:
     def dequantize(self, out: Tensor, weight: QuantizedMatrix) -> None:
         if self._backend in MISDECODING:
             self.call(lambda: out.copy_(weight.values(out.dtype)))
-        elif weight.order is not None:
+        elif isinstance(weight, QuantizedMatrix) and weight.order is not None:
             stored = self._temporary("stored", out)
             self.dequantize(stored, replace(weight, order=None))
             self.gather(out, stored, weight.order.argsort().int())

@@ -18,8 +18,7 @@ GROUP = 32
 MXFP4_LEVELS, MXFP4_ZERO = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12
 
 # The column, among eight, of each nibble of a little-endian word.
-_NIBBLE_COLUMNS = [0, 2, 4, 6, 1, 3, 5, 7]
-_COLUMN_NIBBLES = [_NIBBLE_COLUMNS.index(column) for column in range(8)]
+_COLUMN_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def bits_of(encoding: Encoding) -> int:
@@ -116,8 +115,11 @@ def mxfp4_levels(codes: Tensor) -> Tensor:
 
 def pack_int4(codes: Tensor) -> Tensor:
     """Packs uint8 [rows, 8 * words] codes from 0 to 15 into [rows, 4 * words] bytes."""
-    nibbles = codes.unflatten(1, (-1, 8))[..., _NIBBLE_COLUMNS].flatten(1)
-    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+    eights = codes.contiguous().view(-1).view(torch.int64)
+    pairs = eights | eights >> 12  # columns 0 and 2, 1 and 3; from bit 32 on, 4 and 6, 5 and 7
+    pairs = pairs & 0xFFFF | pairs >> 16 & 0xFFFF0000
+    words = pairs & 0xFF0000FF | pairs >> 8 & 0xFF00 | pairs << 8 & 0xFF0000  # swaps two bytes
+    return words.int().view(torch.uint8).view(len(codes), codes.size(1) // 2)
 
 
 def unpack_int4(packed: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class PassCost(NamedTuple):
         return cls(nbytes, min(ridge, _RIDGE_TOKENS_OF_EXPERTS) if stack.spec.top_k else ridge)
 
     def __call__(self, tokens: int) -> float:
-        return self.nbytes * (1 + (tokens / self.ridge) ** 4) ** 0.25
+        return self.nbytes * (1 + (tokens / self.ridge) ** 3) ** (1 / 3)
 
     def has_room(self, sequences: int) -> bool:
         """Whether a pass of so many sequences leaves arithmetic to spare for drafts."""

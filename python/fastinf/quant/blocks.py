@@ -67,6 +67,8 @@ def encode(rows: Blocks | Tensor, depth: int, encoding: Encoding) -> QuantizedMa
 def _widen(blocks: Blocks) -> tuple[Tensor, Tensor]:
     if blocks.offsets is not None:
         return _round(blocks.values())
+    if blocks.codes.dtype == torch.int8 and isinstance(blocks.zeros, int) and not blocks.zeros:
+        return blocks.codes, blocks.scales.half()
     steps, scales = blocks.steps(), blocks.scales.half()
     codes = steps.to(torch.int8)
     if not torch.equal(codes.short(), steps):  # 8-bit codes with a zero point off the middle
