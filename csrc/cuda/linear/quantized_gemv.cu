@@ -71,8 +71,15 @@ class Inputs {
   float values_[Loaded::kColumns], total_;
 };
 
+// Told that an SM holds one block, ptxas takes every register. For sm_120 it then overshoots in the
+// smaller blocks, and spills.
+constexpr int least_blocks(int arch, Encoding encoding) {
+  return arch >= 120 && quantized_gemv_threads(encoding) < 512 ? 0 : 1;
+}
+
 template <typename T, Encoding kEncoding>
-__global__ void __launch_bounds__(quantized_gemv_threads(kEncoding), 1)
+__global__ void __launch_bounds__(quantized_gemv_threads(kEncoding),
+                                  least_blocks(ptx::arch(), kEncoding))
     quantized_gemv_kernel(const Product args, int block_rows) {
   using Loaded = Codes<T, kEncoding>;
   constexpr int kPieces = kGroupColumns / Loaded::kColumns;

@@ -18,7 +18,7 @@ constexpr int skinny_norm_tokens(Encoding encoding) { return has_nibbles(encodin
 
 // The blocks that an SM's registers hold: two, but for the kernels that would then spill.
 constexpr int skinny_resident_blocks(int arch, Encoding encoding, int tokens) {
-  return tokens > 32 && (encoding != Encoding::kPlain || arch < 80) ? 1 : 2;
+  return tokens > 32 && (encoding != Encoding::kPlain || arch < 80 || arch >= 100) ? 1 : 2;
 }
 
 // The columns that a warp takes in one stage: 64 bytes of each row.

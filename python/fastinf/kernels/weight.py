@@ -17,7 +17,7 @@ GROUP = 32
 # Twice the E2M1 number that each code spells, plus MXFP4_ZERO.
 MXFP4_LEVELS, MXFP4_ZERO = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), 12
 
-# The column, among eight, of each nibble of a little-endian word.
+# The nibble of each of eight columns, in a little-endian word.
 _COLUMN_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
