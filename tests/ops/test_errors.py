@@ -66,6 +66,7 @@ VALUE_ERRORS = [
     ("linear", {"weight": VECTOR}, "weight has shape [8], expected [features, depth]"),
     ("linear", {"weight": WEIGHT[:, :7]}, "weight has shape [6, 7], expected [any, 8]"),
     ("linear", {"weight": torch.ones(8, 6).T}, "weight has stride 6 in its last dimension"),
+    ("linear", {"bias": torch.ones(2, 6)}, "bias has shape [2, 6], expected [features]"),
     ("linear", {"bias": VECTOR}, "bias has shape [8], expected [6]"),
     ("linear", {"activation": "swish"}, "activation is 'swish', expected one of relu, gelu"),
     ("linear", {"weight": WEIGHT[:5], "gated": True}, "even number of weight rows, found 5"),

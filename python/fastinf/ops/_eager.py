@@ -39,6 +39,8 @@ def linear(x: Tensor, weight: Tensor, gated: bool, residual: Tensor | None, **re
     expect_readable("linear", x=x, weight=weight, residual=residual, **rest)
     rows = _as_rows("linear", "x", x)
     expect_dims("linear", "weight", weight, "features", "depth")
+    if rest["bias"] is not None:  # the kernels would also take one for each token
+        expect_dims("linear", "bias", rest["bias"], "features")
     gated = as_flag("linear", "gated", gated)
     features = weight.size(0) // 2 if gated else weight.size(0)
     out = x.new_empty(*x.shape[:-1], features)
