@@ -24,7 +24,8 @@ _CODES = ("llama", torch.float16, "int4")
 _EXPERTS = ("mixtral", torch.float16, None)
 USERS = {
     **dict.fromkeys(["embed", "norm", "epilogue", "rotary_table", "advance"], _DENSE),
-    **dict.fromkeys(["greedy", "sample", "logprobs", "scale"], _DENSE),
+    **dict.fromkeys(["greedy", "sample", "logprobs", "scale", "gather"], _DENSE),
+    **dict.fromkeys(["lora_shrink", "lora_expand"], _DENSE),  # with an adapter
     **dict.fromkeys(["gemv", "skinny_gemm", "tiled_gemm", "simple_linear"], _DENSE),
     **dict.fromkeys(["rope_append", "flash_attention", "decode_attention"], _DENSE),
     **dict.fromkeys(["quantized_gemv", "dequantize"], _CODES),
@@ -64,6 +65,9 @@ def test_a_wrong_kernel_of_each_kind_is_planted():
 def test_a_wrong_kernel_is_named_and_the_model_stays_on_stock(kernel, fault):
     family, dtype, encoding = USERS[kernel]
     model, ids = build(family).to(GPU, dtype), tokens(1, 3, GPU)
+    if kernel.startswith("lora"):
+        model.add_adapter(pytest.importorskip("peft").LoraConfig(target_modules=["q_proj"]))
+        model.eval()
     warning = rf"failed kernel probe on cuda:0: (\w+ or )*{kernel}( or \w+)* is off by"
     with simulated.planted(kernel, fault), pytest.warns(UserWarning, match=warning):
         fastinf.replace(model, quantize=encoding)

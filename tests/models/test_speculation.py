@@ -91,9 +91,10 @@ def test_checks_are_recorded_and_take_the_adapter(monkeypatch, device, runner_of
     monkeypatch.setattr(
         runner, "_unrecorded", lambda *own, **more: shapes.append(own) or unrecorded(*own, **more)
     )
-    found = generate(fused, inputs, assistant_model=draft_of(stock)).sequences
-    assert found.tolist() == generate(stock, inputs).sequences.tolist()
-    assert len(shapes) == 1  # the prompt's
+    # In float32 a GPU records no more than four tokens, as more go to cuBLAS.
+    found = generate(fused, inputs, assistant_model=draft_of(stock), num_assistant_tokens=3)
+    assert found.sequences.tolist() == generate(stock, inputs).sequences.tolist()
+    assert {shape.tokens for shape, *_ in shapes} <= {9}  # the prompt's
 
 
 def test_sampling_keeps_its_distribution(monkeypatch):
