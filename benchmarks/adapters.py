@@ -7,10 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
 
 import fastinf
-from benchmarks.models import LLAMA_3, LLAMAS, TOY
+from benchmarks.models import build_llama, require_native_loop
 from benchmarks.timing import Result, in_turns
 from fastinf.kernels.weight import Quantization
 
@@ -24,9 +23,7 @@ def adapter_results(
     """One adapter through `generate`, and then a batch of different ones through the engine."""
     import peft
 
-    config = LlamaConfig(**LLAMA_3 | LLAMAS[name] | (TOY if toy else {}), eos_token_id=None)
-    with device:
-        merged = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    merged = build_llama(name, device, toy, eos_token_id=None)
     fastinf.replace(merged, quantize=quantize, strict=True)
     lora = peft.LoraConfig(r=RANK, target_modules="all-linear", init_lora_weights=False)
     adapted = peft.get_peft_model(copy.deepcopy(merged), lora).eval()
@@ -47,8 +44,7 @@ def adapter_results(
         model.generate(
             input_ids=ids, attention_mask=ids * 0 + 1, max_new_tokens=count, pad_token_id=0
         )
-        if stock := fastinf.explain(model).stock_generations:
-            raise RuntimeError(f"generate ran stock's loop, for {', '.join(stock)}")
+        require_native_loop(model)
 
     with torch.no_grad():
         works = {"ours": partial(generate, adapted), MERGED: partial(generate, merged)}

@@ -12,10 +12,10 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoTokenizer
 
 import fastinf
-from benchmarks.models import LLAMA_3, LLAMAS, TOY
+from benchmarks.models import LLAMA_3, TOY, build_llama, require_native_loop
 from benchmarks.timing import Result, in_turns
 
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -92,14 +92,13 @@ def scripted_results(device: torch.device, toy: bool, turns: int) -> Iterator[Re
 @torch.no_grad()
 def _counter(name: str, share: float, device: torch.device, toy: bool) -> Any:
     """A model whose layers add zeros, and whose head names the next id for that share of ids."""
-    sizes = LLAMA_3 | LLAMAS[name] | (TOY if toy else {}) | {"tie_word_embeddings": False}
-    with device:
-        config = LlamaConfig(**sizes, eos_token_id=None, pad_token_id=sizes["vocab_size"] - 1)
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    vocabulary = (TOY if toy else LLAMA_3)["vocab_size"]
+    ends = {"eos_token_id": None, "pad_token_id": vocabulary - 1}
+    model = build_llama(name, device, toy, tie_word_embeddings=False, **ends)
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()
         layer.mlp.down_proj.weight.zero_()
-    knows = torch.rand(config.vocab_size, 1, generator=torch.Generator().manual_seed(0)) < share
+    knows = torch.rand(vocabulary, 1, generator=torch.Generator().manual_seed(0)) < share
     model.lm_head.weight.copy_(model.model.embed_tokens.weight.roll(1, 0) * knows.to(device))
     return fastinf.replace(model, strict=True)
 
@@ -121,8 +120,7 @@ def _compare(
             ids = torch.tensor([prompt], device=model.device)
             lengths = {"max_new_tokens": count, "min_new_tokens": count}
             model.generate(ids, attention_mask=torch.ones_like(ids), **lengths, **drafting)
-        if stock := fastinf.explain(model).stock_generations:
-            raise RuntimeError(f"generate ran stock's loop, for {', '.join(stock)}")
+        require_native_loop(model)
 
     def serve(engine: fastinf.Engine) -> None:
         for prompt in prompts:

@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 import fastinf
 from benchmarks.adapters import adapter_results
 from benchmarks.drafts import scripted_results
-from benchmarks.models import LLAMA_3, LLAMAS, NEW_TOKENS, PREFILL, TOY
+from benchmarks.models import LLAMAS, NEW_TOKENS, PREFILL, build_llama
 from benchmarks.timing import Case, Clock, Result, in_turns
 from fastinf.kernels.weight import Quantization
 from fastinf.quant.parameters import QuantizedWeight
@@ -45,9 +45,7 @@ def _drafts(clock: Clock) -> Iterator[Result]:
 @torch.no_grad()
 def _as_gguf(clock: Clock, name: str, kind: str) -> Iterator[Result]:
     """Times random weights in the encodings that such a file loads as, beside bfloat16."""
-    config = LlamaConfig(**LLAMA_3 | LLAMAS[name] | (TOY if clock.toy else {}), eos_token_id=None)
-    with clock.device:
-        plain = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    plain = build_llama(name, clock.device, clock.toy, eos_token_id=None)
     encoded = copy.deepcopy(plain)
     for path, module in encoded.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,14 +78,26 @@ def _case(label: str, function: Callable[..., Iterator[Result]], *arguments: obj
     return Case(label, function, (label, *arguments))
 
 
+def build_llama(name: str, device: torch.device, toy: bool, **options: Any) -> Any:
+    """Returns a stock Llama of that shape, with random bf16 weights. `options` go to its config."""
+    config = LlamaConfig(**LLAMA_3 | LLAMAS[name] | (TOY if toy else {}) | options)
+    with device:
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def require_native_loop(model: PreTrainedModel) -> None:
+    """Raises if any call of the model's `generate` has run transformers' loop."""
+    if stock := fastinf.explain(model).stock_generations:
+        raise RuntimeError(f"generate ran stock's loop, for {', '.join(stock)}")
+
+
 class _Generation:
     """A stock Llama with random weights, and a batch of prompts for it."""
 
     def __init__(self, clock: Clock, name: str, batch: int) -> None:
-        config = LlamaConfig(**LLAMA_3 | LLAMAS[name] | (TOY if clock.toy else {}))
-        with clock.device:
-            self.model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-            self.prompt = torch.randint(3, config.vocab_size, (batch, 2 if clock.toy else PROMPT))
+        self.model = build_llama(name, clock.device, clock.toy)
+        shape = batch, 2 if clock.toy else PROMPT
+        self.prompt = torch.randint(3, self.model.config.vocab_size, shape, device=clock.device)
         self.new_tokens = 4 if clock.toy else NEW_TOKENS
         self._clock = clock
 
@@ -106,8 +119,7 @@ class _Generation:
     def fused_seconds(self) -> float:
         seconds = self._clock.call(self.run, 5)
         _require_fused(self.model)
-        if stock := fastinf.explain(self.model).stock_generations:
-            raise RuntimeError(f"generate ran stock's loop, for {', '.join(stock)}")
+        require_native_loop(self.model)
         return seconds
 
     def result(self, label: str, peers: dict[str, float], bytes: int = 0) -> Result:

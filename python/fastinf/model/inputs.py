@@ -101,8 +101,9 @@ class Inputs:
 
     def adapters(self, *, kept: bool = False) -> TokenAdapters | None:
         """Returns the adapter of every token, or of those `kept` for their logits."""
-        among, indices = self._shape.adapters, self._adapters.tensor_split([self._shape.tokens])
-        return TokenAdapters(among, indices[kept]) if among else None
+        if not (among := self._shape.adapters):
+            return None
+        return TokenAdapters(among, self._adapters.tensor_split([self._shape.tokens])[kept])
 
     def follow(self, cache: KvCache) -> None:
         """Uploads the table of a cache that has moved."""
