@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 import fastinf
 from benchmarks.adapters import adapter_results
 from benchmarks.drafts import scripted_results
+from benchmarks.kernels import random_codes
 from benchmarks.models import LLAMAS, NEW_TOKENS, PREFILL, build_llama
 from benchmarks.timing import Case, Clock, Result, in_turns
 from fastinf.kernels.weight import Quantization
 from fastinf.quant.parameters import QuantizedWeight
-from fastinf.quant.quantizer import quantize
 
 _TURNS = 5
 # The matrices that load as int8 from each type of file. In Q4_K_M, half of the layers have a 6-bit
@@ -50,9 +50,9 @@ def _as_gguf(clock: Clock, name: str, kind: str) -> Iterator[Result]:
     for path, module in encoded.named_modules():
         if isinstance(module, nn.Linear | nn.Embedding):
             weight = module.weight
-            matrix = quantize(
-                weight, "int8_grouped" if re.search(_EIGHT_BITS[kind], path) else "int4_fp16"
-            )
+            is_wide = re.search(_EIGHT_BITS[kind], path)
+            rows, depth = weight.shape
+            matrix = random_codes(clock, rows, depth, "int8_grouped" if is_wide else "int4_fp16")
             module.weight = nn.Parameter(QuantizedWeight(matrix, weight.shape, weight.dtype), False)
     models = {"ours": encoded, "bf16": plain}
     for model in models.values():

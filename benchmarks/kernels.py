@@ -92,11 +92,11 @@ def _linear(
     blas = clock.kernel(lambda: F.linear(x, weight))
     yield (plain := measure(weight, label, {"torch": eager, "cuBLAS alone": blas}))
     for encoding in ENCODINGS:
-        codes = _random_codes(clock, *weight.shape, encoding)
+        codes = random_codes(clock, *weight.shape, encoding)
         yield measure(codes, f"{label}, {encoding}", {"bf16": plain.seconds})
 
 
-def _random_codes(clock: Clock, rows: int, depth: int, encoding: Encoding) -> QuantizedMatrix:
+def random_codes(clock: Clock, rows: int, depth: int, encoding: Encoding) -> QuantizedMatrix:
     weight = QuantizedMatrix.empty(rows, depth, encoding, clock.device)
     weight.codes.random_(*(-127, 128) if bits_of(encoding) == 8 else (0, 256))
     weight.scales.normal_(std=3e-4)
@@ -104,7 +104,7 @@ def _random_codes(clock: Clock, rows: int, depth: int, encoding: Encoding) -> Qu
 
 
 def _dequantize(clock: Clock, rows: int, depth: int, encoding: Encoding) -> Iterator[Result]:
-    weight, out = _random_codes(clock, rows, depth, encoding), clock.random(rows, depth)
+    weight, out = random_codes(clock, rows, depth, encoding), clock.random(rows, depth)
     kernels = Kernels(clock.device)
     ours = clock.kernel(lambda: kernels.dequantize(out, weight))
     peers = {"torch": clock.kernel(lambda: weight.values(out.dtype))}
@@ -137,5 +137,5 @@ def _experts(clock: Clock, name: str, tokens: int, shrink: int) -> Iterator[Resu
     weights = [clock.random(*shape, std=0.02) for shape in shapes]
     eager = clock.kernel(lambda: reference.experts(x, logits, *weights, **options), repeats=3)
     yield (plain := measure(weights, label, {"torch": eager}))
-    codes = [_random_codes(clock, *shape, "int4") for shape in shapes]
+    codes = [random_codes(clock, *shape, "int4") for shape in shapes]
     yield measure(codes, f"{label}, int4", {"bf16": plain.seconds})

@@ -9,10 +9,12 @@ import time
 
 import pytest
 
+import fastinf
 from benchmarks import __main__ as command
+from benchmarks import features
 from benchmarks.models import TARGETS
 from benchmarks.report import Report, format_row
-from benchmarks.timing import COPY, Case, Result
+from benchmarks.timing import COPY, Case, Clock, Result
 from benchmarks.worker import CaseFailed, Worker
 
 MACHINE = {"device": "A", "torch": "1", "transformers": "2", "toy": False}
@@ -71,6 +73,18 @@ def test_results_are_saved_as_they_come_and_a_later_run_adds_to_them(tmp_path):
     assert saved() == (["first", "third"], 2, {"two": "no memory"})
     Report(tmp_path, MACHINE, cases=3, finished=0)
     assert saved() == ([], 0, {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "encodings"), [("Q8_0", "int8_grouped"), ("Q4_K_M", "int4_fp16 and int8_grouped")]
+)
+def test_a_gguf_row_times_the_encodings_of_its_file(monkeypatch, kind, encodings):
+    models, replace = [], fastinf.replace
+    monkeypatch.setattr(
+        fastinf, "replace", lambda model, **own: models.append(replace(model, **own))
+    )
+    assert len(list(features._as_gguf(Clock(toy=True), "Llama-3.2-1B", kind))) == 2
+    assert f", {encodings} weights" in str(fastinf.explain(models[0]).replaced)
 
 
 def crash(clock):

@@ -112,6 +112,15 @@ def test_small_cases_reach_every_kernel(emulate, arch):
     assert {launch.name for launch in launches} == names
 
 
+@pytest.mark.parametrize("arch", [100, 120])
+def test_a_skinny_block_that_has_an_sm_to_itself(emulate, arch):
+    x, weight = (torch.randint(-2, 3, (rows, 512)).half() for rows in (40, 300))
+    with trace(emulate(arch=arch, sm_count=1)) as launches:
+        found = ops.linear(x, weight)
+    assert [launch.name for launch in launches] == ["skinny_gemm"]
+    assert torch.equal(found.float(), x.float() @ weight.float().T)
+
+
 @pytest.mark.parametrize("arch", [75, 80])
 @pytest.mark.parametrize("encoding", [None, *ENCODINGS])
 def test_gemms_have_no_bank_conflicts(emulate, arch, encoding):
