@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import fastinf
+from fastinf.hf.language import language_model
 from fastinf.model.speculation import MAX_DRAFT, Acceptance, PassCost, PromptLookup, choose_lengths
 from models import zoo
 from models.drafts import assert_distributed_as_sampling, draft_of, make_drafts_cheap
@@ -115,7 +116,7 @@ def test_a_useless_draft_model_is_soon_left_alone(monkeypatch):
     monkeypatch.setattr(
         PassCost, "of", lambda _, head: PassCost(1 + 3 * (head.weight.data_ptr() == weight), 4)
     )
-    runner, passes = fastinf.hf.language.language_model(useless).runner, []
+    runner, passes = language_model(useless).runner, []
     borrow = runner.borrow
     monkeypatch.setattr(
         runner, "borrow", lambda *own, **more: passes.append(1) or borrow(*own, **more)
