@@ -1,10 +1,10 @@
 # Turns `requested_architectures` into nvcc's `gencode_options` and into `cuda_code_names`, which is
 # what the binary reports of itself: "sm_80" for machine code and "compute_90" for PTX.
 
-# The values of __CUDA_ARCH__ that the kernels tell apart; add one before a kernel tests for it.
-# Each GPU's machine code is assembled from the PTX of its generation, which spares a pass through
-# nvcc's front end, the slow part.
-set(generations 75 80 90)
+# The values of __CUDA_ARCH__ that the kernels tell apart. Each GPU's machine code is assembled from
+# the PTX of its generation, which spares a pass through nvcc's front end, the slow part. So the
+# kernels and the host agree only on these boundaries: tests/test_architectures.py allows no other.
+set(generations 75 80 90 100 120)
 
 if(NOT requested_architectures)
   set(requested_architectures 75-real 80-real 89-real 90)
