@@ -154,6 +154,7 @@ void bind_queue(py::module_& module) {
            })
       .def_property_readonly("max_recorded_tokens", &Backend::max_recorded_tokens)
       .def_property_readonly("tuning", &Backend::tuning)
+      .def_property_readonly("disabled", &Backend::disabled)
       .def("tuned", &Backend::tuned)
       .def("queue", [](std::shared_ptr<Backend> backend, uintptr_t stream, py::function allocate,
                        bool recording) {

@@ -16,6 +16,7 @@ class KernelBackend : public Backend {
   int64_t max_recorded_tokens() const override { return 512; }
   std::vector<KernelId> kernels(std::span<const Step> steps) const override;
   Settings tuning() const override { return settings_of(properties_); }
+  std::vector<std::string> disabled() const override { return disabled_in(properties_); }
 
  protected:
   // Hands the op's kernels to `sink`, in the order in which they must run.

@@ -10,6 +10,8 @@ namespace {
 constexpr int kMaxDecodeSplits = 64, kMaxFlashSplits = 16;
 // The tokens in a page, by the engine's default. The true number is in the device's memory.
 constexpr int kUsualPageTokens = 32;
+// The side of the tiled GEMM's smaller tile. Experts' tiles of fewer tokens go to the skinny GEMM.
+constexpr int kNarrowTile = 64;
 // The shared memory that the driver keeps for each block.
 constexpr int kReservedSharedBytes = 1024;
 
@@ -36,6 +38,16 @@ bool heads_are_chunked(const AttentionArgs& args) {
 
 bool has_tensor_cores(DType dtype, const DeviceProperties& device) {
   return dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && device.arch >= 80);
+}
+
+// Whether either of the GEMMs on tensor cores can run. Each is the other's substitute.
+bool has_gemm(DType dtype, const DeviceProperties& device) {
+  return has_tensor_cores(dtype, device) &&
+         (device.enabled.skinny_gemm || device.enabled.tiled_gemm);
+}
+
+bool has_gemv(Encoding encoding, const DeviceProperties& device) {
+  return encoding == Encoding::kPlain ? device.enabled.gemv : device.enabled.quantized_gemv;
 }
 
 const LinearTuning& tuning_of(Encoding encoding, const DeviceProperties& device) {
@@ -137,8 +149,8 @@ int most_skinny_tokens(Encoding encoding, const DeviceProperties& device) {
 
 LinearPlan plan_tensor_cores(const LinearArgs& args, const DeviceProperties& device) {
   const LinearTuning& tuning = tuning_of(args.weight.encoding, device);
-  if (args.tokens <= tuning.gemv_tokens) return plan_gemv(args, device);
-  if (args.tokens <= tuning.skinny_tokens) {
+  if (device.enabled.skinny_gemm &&
+      (args.tokens <= tuning.skinny_tokens || !device.enabled.tiled_gemm)) {
     const int tokens =
         block_tokens_for(args.tokens, most_skinny_tokens(args.weight.encoding, device));
     const int64_t most_splits = std::max<int64_t>(args.depth / tuning.split_depth, 1);
@@ -150,10 +162,13 @@ LinearPlan plan_tensor_cores(const LinearArgs& args, const DeviceProperties& dev
 
 LinearPlan choose_linear(const LinearArgs& args, const DeviceProperties& device) {
   if (operands_are_chunked(args)) {
-    if (has_tensor_cores(args.dtype, device)) return plan_tensor_cores(args, device);
-    if (args.tokens <= tuning_of(args.weight.encoding, device).cuda_core_tokens) {
+    const LinearTuning& tuning = tuning_of(args.weight.encoding, device);
+    const bool gemm = has_gemm(args.dtype, device);
+    if (has_gemv(args.weight.encoding, device) &&
+        args.tokens <= (gemm ? tuning.gemv_tokens : tuning.cuda_core_tokens)) {
       return plan_gemv(args, device);
     }
+    if (gemm) return plan_tensor_cores(args, device);
   }
   return {LinearKernel::kSimple, true, kSimpleTokens};
 }
@@ -162,11 +177,14 @@ LinearPlan choose_linear(const LinearArgs& args, const DeviceProperties& device)
 // until arithmetic bounds the product and empty room costs more than a second read of the weights.
 int expert_tile_tokens(const ExpertsArgs& args, const DeviceProperties& device) {
   const int64_t average = ceil_div(args.tokens * args.top_k, args.experts);
-  if (args.tokens == 1) return 1;
-  if (!has_tensor_cores(args.dtype, device)) {
-    return average <= device.tuning.plain.cuda_core_tokens ? 1 : kSimpleTokens;
+  const bool gemv = has_gemv(args.into.encoding, device) && has_gemv(args.down.encoding, device);
+  if (gemv && args.tokens == 1) return 1;
+  if (!has_gemm(args.dtype, device)) {
+    return gemv && average <= device.tuning.plain.cuda_core_tokens ? 1 : kSimpleTokens;
   }
-  return block_tokens_for(std::min(2 * average, args.tokens), average > 64 ? 128 : 64);
+  const int tile = block_tokens_for(std::min(2 * average, args.tokens), average > 64 ? 128 : 64);
+  if (!device.enabled.skinny_gemm) return std::max(tile, kNarrowTile);
+  return device.enabled.tiled_gemm ? tile : std::min(tile, kNarrowTile / 2);
 }
 
 // Splits that fill the SMs once. A wide page table means that some sequence is long, and then there
@@ -251,7 +269,7 @@ bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t weight
                   int64_t depth, const DeviceProperties& device) {
   const LinearTuning& tuning = tuning_of(encoding, device);
   if (!aligned(depth, dtype)) return tokens > kSimpleTokens;
-  if (!has_tensor_cores(dtype, device)) return tokens > tuning.cuda_core_tokens;
+  if (!has_gemm(dtype, device)) return tokens > tuning.cuda_core_tokens;
   const int64_t launch_bound = int64_t{1000} * device.tuning.blas_kiloproducts * device.sm_count;
   return tokens > tuning.blas_tokens && weight_rows * depth > launch_bound / tokens;
 }
@@ -267,7 +285,7 @@ ExpertsPlan plan_experts(const ExpertsArgs& args, const LinearArgs& into, const 
   const auto plan = [&](const LinearArgs& product) -> LinearPlan {
     if (tile == 1) return plan_gemv(product, device);
     if (tile == kSimpleTokens) return {LinearKernel::kSimple, false, tile};
-    if (tile >= 64) return {LinearKernel::kTiled, false, tile, tile};
+    if (tile >= kNarrowTile) return {LinearKernel::kTiled, false, tile, tile};
     return plan_skinny(product, tile, tiles, 1, device);
   };
   return {plan(into), plan(down), static_cast<int>(tiles)};
@@ -278,11 +296,13 @@ AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& 
   if (args.keys_out.data) return {AttentionKernel::kNone, padded_dim};
   const int most = args.cache_int8 ? kMaxInt8CacheDim : kMaxHeadDim;
   const int widest = args.bias.buckets ? kMaxBiasedDim : device.arch < 80 ? most / 2 : most;
-  if (!heads_are_chunked(args) || !has_tensor_cores(args.dtype, device) || padded_dim > widest ||
-      (args.max_rows > 1 && args.per_token)) {
-    return {AttentionKernel::kSimple, padded_dim};
+  if (heads_are_chunked(args) && has_tensor_cores(args.dtype, device) && padded_dim <= widest) {
+    const Switches& enabled = device.enabled;
+    if (enabled.decode_attention && args.max_rows <= 1)
+      return plan_decode(args, padded_dim, device);
+    if (enabled.flash_attention && !args.per_token) return plan_flash(args, padded_dim, device);
   }
-  return (args.max_rows > 1 ? plan_flash : plan_decode)(args, padded_dim, device);
+  return {AttentionKernel::kSimple, padded_dim};
 }
 
 // cuDNN takes time to plan each new length, which only a long sequence earns back. SDPA's

@@ -139,7 +139,8 @@ class DeviceBackend : public KernelBackend {
   DeviceBackend(int index, DeviceProperties properties)
       : KernelBackend(properties),
         index_(index),
-        can_overlap_(properties.arch >= 90 && driver_version() >= kProgrammaticEdgesDriver) {}
+        can_overlap_(properties.enabled.dependent_launch && properties.arch >= 90 &&
+                     driver_version() >= kProgrammaticEdgesDriver) {}
 
   std::string name() const override { return "sm_" + std::to_string(properties_.arch); }
   Device device() const override { return {Device::Kind::kCuda, index_}; }
@@ -164,6 +165,7 @@ class DeviceBackend : public KernelBackend {
   }
 
   std::unique_ptr<Graph> make_graph(std::span<const Step> steps) const override {
+    if (!properties_.enabled.graphs) return nullptr;
     const DeviceScope scope(index_);
     GraphBuilder builder;
     for (const auto& [op, launch] : steps) {
@@ -196,15 +198,22 @@ std::string version_text(int version) {
   return std::to_string(version / 1000) + "." + std::to_string(version % 1000 / 10);
 }
 
-// The driver takes machine code of the GPU's own major version, or else compiles PTX; of either,
-// the newest that is no newer than the GPU. Gives 0 where there is neither.
+// Machine code runs on the later GPUs of its major version. Tegra stands apart: Jetson Orin (sm_87)
+// and Thor (sm_101 before CUDA 13) share no machine code with other GPUs.
+bool runs_machine_code(int gpu, int arch) {
+  const auto is_tegra = [](int number) { return number == 87 || number == 101; };
+  return arch == gpu || (arch / 10 == gpu / 10 && !is_tegra(gpu) && !is_tegra(arch));
+}
+
+// The driver takes machine code that the GPU runs, or else compiles PTX; of either, the newest that
+// is no newer than the GPU. Gives 0 where there is neither.
 int running_architecture(int gpu, bool with_ptx) {
   int machine_code = 0, ptx = 0;
   for (const std::string& name : architectures()) {
     const int arch = std::stoi(name.substr(name.find('_') + 1));
     if (arch > gpu) continue;
     if (name.starts_with("compute") && with_ptx) ptx = std::max(ptx, arch);
-    if (name.starts_with("sm") && arch / 10 == gpu / 10)
+    if (name.starts_with("sm") && runs_machine_code(gpu, arch))
       machine_code = std::max(machine_code, arch);
   }
   return machine_code ? machine_code : ptx;

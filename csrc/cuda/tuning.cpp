@@ -64,6 +64,18 @@ const std::map<int, Settings> kTables = {
     {120, {{"flash_tile_keys", 32}}},
 };
 
+constexpr std::pair<const char*, bool Switches::*> kSwitches[] = {
+    {"gemv", &Switches::gemv},
+    {"quantized_gemv", &Switches::quantized_gemv},
+    {"skinny_gemm", &Switches::skinny_gemm},
+    {"tiled_gemm", &Switches::tiled_gemm},
+    {"dequantize", &Switches::dequantize},
+    {"decode_attention", &Switches::decode_attention},
+    {"flash_attention", &Switches::flash_attention},
+    {"dependent_launch", &Switches::dependent_launch},
+    {"graphs", &Switches::graphs},
+};
+
 // Calls visit(name, value, least, most) for each setting.
 template <typename Visit>
 void for_each_setting(DeviceProperties& device, Visit visit) {
@@ -109,18 +121,29 @@ Settings settings_of(DeviceProperties device) {
   return settings;
 }
 
+std::vector<std::string> disabled_in(const DeviceProperties& device) {
+  std::vector<std::string> names;
+  for (const auto& [name, member] : kSwitches) {
+    if (!(device.enabled.*member)) names.push_back(name);
+  }
+  return names;
+}
+
 DeviceProperties with_settings(DeviceProperties device, const Settings& changes) {
   using std::to_string;
   Settings left = changes;
-  for_each_setting(device, [&](const std::string& name, int& value, int least, int most) {
+  const auto apply = [&](const std::string& name, auto& setting, int least, int most) {
     const auto change = left.extract(name);
     if (!change) return;
-    value = change.mapped();
+    const int value = change.mapped();
     if (value < least || value > most) {
       throw std::invalid_argument(name + " is " + to_string(value) + ", expected " +
                                   to_string(least) + " to " + to_string(most));
     }
-  });
+    setting = value;
+  };
+  for_each_setting(device, apply);
+  for (const auto& [name, member] : kSwitches) apply(name, device.enabled.*member, 0, 1);
   if (!left.empty()) throw std::invalid_argument("there is no threshold " + left.begin()->first);
   return device;
 }

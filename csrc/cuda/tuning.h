@@ -46,11 +46,20 @@ struct Tuning {
   int sdpa_rows;
 };
 
+// The kernels and the ways of launching that have a substitute. The self-check turns off one that
+// fails its probe.
+struct Switches {
+  bool gemv = true, quantized_gemv = true, skinny_gemm = true, tiled_gemm = true, dequantize = true;
+  bool decode_attention = true, flash_attention = true;
+  bool dependent_launch = true, graphs = true;
+};
+
 struct DeviceProperties {
   int arch;  // of the code that runs: 80 where a newer GPU runs PTX made for sm_80
   int sm_count;
   int max_shared_bytes;  // for one block
   Tuning tuning;
+  Switches enabled{};
 };
 
 // The table of this architecture, or else of the newest one before it.
@@ -58,7 +67,10 @@ Tuning tuning_for(int arch);
 
 // The thresholds under names such as "int4.stages", and "sm_count".
 Settings settings_of(DeviceProperties device);
-// Throws std::invalid_argument for an unknown name or a value out of range.
+// The names of the switches that are off.
+std::vector<std::string> disabled_in(const DeviceProperties& device);
+// Changes thresholds, and switches, whose values are 0 and 1. Throws std::invalid_argument for an
+// unknown name or a value out of range.
 DeviceProperties with_settings(DeviceProperties device, const Settings& changes);
 
 }  // namespace fastinf::cuda

@@ -110,7 +110,11 @@ class Backend {
 
   virtual Settings tuning() const { return {}; }
 
-  // A back end for the same device with some of those changed, for probes and for the tuner.
+  // The kernels and ways of launching that have been turned off, and run as their substitutes.
+  virtual std::vector<std::string> disabled() const { return {}; }
+
+  // A back end for the same device with some thresholds changed, for probes and for the tuner.
+  // A kernel's name with the value 0 turns that kernel off.
   virtual std::shared_ptr<Backend> tuned(const Settings& /*changes*/) const {
     throw std::invalid_argument(name() + " has no thresholds to change");
   }

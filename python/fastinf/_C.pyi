@@ -193,8 +193,11 @@ class Backend:
     @property
     def tuning(self) -> dict[str, int]:
         """The thresholds of csrc/cuda/tuning.h, and "sm_count". Empty on the CPU."""
+    @property
+    def disabled(self) -> list[str]:
+        """The switches of csrc/cuda/tuning.h that are off."""
     def tuned(self, changes: dict[str, int], /) -> Backend:
-        """A back end for the same device, with some of `tuning` changed."""
+        """A back end for the same device, with some of `tuning` changed, or switches set to 0."""
     def queue(
         self, stream: int, allocate: Callable[[int, bool], Tensor], recording: bool, /
     ) -> Queue: ...

@@ -106,6 +106,8 @@ def test_runs_without_the_native_library(tmp_path, content):
         (70, None),
         (75, "sm_75"),
         (86, "sm_80"),
+        (87, None),
+        (101, "compute_90"),
         (103, "sm_100"),
         (110, "compute_90"),
         (121, "sm_120"),
@@ -148,10 +150,21 @@ def test_a_working_gpu_or_none_is_no_problem():
         ),
         ({"gpus": (), "torch_cuda": "14.0"}, "13.0, but torch needs 14.0: update the driver"),
         ({"architectures": ["sm_80"]}, "no code for Card (sm_90): set CUDAARCHS=90"),
+        ({"gpus": ((8, 7),)}, "no code for Card (sm_87): set CUDAARCHS=87"),
+        ({"gpus": ((8, 9),), "architectures": ["sm_87"]}, "(sm_89): set CUDAARCHS=89"),
         ({"architectures": []}, "a CPU-only build: unset FASTINF_CUDA"),
         ({"gpus": ((7, 0),)}, "(sm_70): use the CPU, or a GPU of sm_75 or later"),
     ],
-    ids=["torch", "driver", "torch-driver", "no-code", "cpu-build", "old-gpu"],
+    ids=[
+        "torch",
+        "driver",
+        "torch-driver",
+        "no-code",
+        "orin",
+        "orin-build",
+        "cpu-build",
+        "old-gpu",
+    ],
 )
 def test_each_problem_has_its_remedy(machine, text):
     usable, [problem] = examine(**machine)

@@ -169,6 +169,7 @@ def test_the_code_that_a_gpu_runs(arch, driver, code):
         ({"driver": 0}, "no NVIDIA driver: install one"),
         ({"driver": 11080}, "only supports CUDA 11.8: update it"),
         ({"driver": 12020, "arch": 110}, "PTX for an sm_110 GPU: update the driver, or rebuild"),
+        ({"arch": 87}, "no code for an sm_87 GPU .* rebuild it with CUDAARCHS=87"),
         ({"arch": 70}, "need sm_75 or later, so use the CPU"),
     ],
     ids=str,

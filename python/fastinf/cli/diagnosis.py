@@ -11,6 +11,7 @@ from typing import Any
 REINSTALL = "run `pip install --force-reinstall --no-deps .` in fastinf's source folder"
 CUDA_TORCH = "install a CUDA build of torch, as https://pytorch.org/get-started/locally/ shows"
 DTYPES = ("float32", "float16", "bfloat16")
+TEGRA = {87, 101}  # Jetson Orin and Thor, which share no machine code with other GPUs
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,11 @@ def diagnose() -> Report:
 
 def code_for(capability: int, architectures: list[str]) -> str | None:
     """Picks the code that a GPU runs: machine code of its major version, else older PTX."""
-    for prefix, oldest in (("sm_", capability // 10 * 10), ("compute_", 0)):
-        for number in range(capability, oldest - 1, -1):
-            if f"{prefix}{number}" in architectures:
-                return f"{prefix}{number}"
-    return None
+    older = range(capability - 1, capability // 10 * 10 - 1, -1)
+    shared = [number for number in older if TEGRA.isdisjoint((capability, number))]
+    names = [f"sm_{number}" for number in (capability, *shared)]
+    names += [f"compute_{number}" for number in range(capability, 0, -1)]
+    return next((name for name in names if name in architectures), None)
 
 
 def _installed(package: str) -> str | None:
