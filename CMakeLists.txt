@@ -5,6 +5,7 @@ option(FASTINF_CUDA "Build the CUDA kernels" ON)
 option(FASTINF_EMULATOR "Build the test-only host build of the CUDA kernels" OFF)
 option(FASTINF_FORBID_SPILLS "Fail where a CUDA kernel spills registers or uses local memory" OFF)
 option(FASTINF_LINEINFO "Keep source lines in the CUDA kernels, for profilers and sanitizers" OFF)
+option(FASTINF_KEEP_PTX "Embed the PTX of every generation, with its source lines, for the tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)

@@ -15,6 +15,13 @@ target_include_directories(fastinf_cuda SYSTEM PRIVATE
 set(nvcc_options ${gencode_options} --expt-relaxed-constexpr -Xfatbin=-compress-all)
 if(FASTINF_LINEINFO)
   list(APPEND nvcc_options -lineinfo)
+elseif(FASTINF_KEEP_PTX)
+  list(APPEND nvcc_options -lineinfo -Xptxas=--suppress-debug-info) # the machine code is the same
+endif()
+if(FASTINF_KEEP_PTX)
+  list(TRANSFORM gencode_options REPLACE "(compute_[0-9]+),code=.*" "\\1,code=\\1")
+  list(APPEND nvcc_options ${gencode_options})
+  list(REMOVE_DUPLICATES nvcc_options)
 endif()
 if(FASTINF_FORBID_SPILLS)
   list(APPEND nvcc_options
