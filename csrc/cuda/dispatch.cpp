@@ -137,7 +137,8 @@ LinearPlan plan_skinny(const LinearArgs& args, int tokens, int64_t tiles, int64_
   int stages = device.arch >= 80 ? std::min(tuning.stages, steps + 1) : 2;
   while (stages > 2 && !fits(rows, stages, room)) --stages;
 
-  const bool separate_norm = args.tokens > tuning.fused_norm_tokens;
+  const bool separate_norm =
+      args.tokens > std::min(tuning.fused_norm_tokens, skinny_norm_tokens(encoding));
   return {LinearKernel::kSkinny, separate_norm, tokens, rows, steps * stage_depth, stages};
 }
 

@@ -96,29 +96,28 @@ struct Codes<T, kEncoding> {
 
   // In float16 the last place of 128 is worth an eighth. The larger scale that makes up for it
   // stays clear of the subnormals, where it would lose bits, as long as the weights do.
-  //
-  // Where a scale has to be rounded to T, levels count from the middle. Its error is then a share
-  // of the weight, and not of the whole grid.
   FASTINF_DEVICE Chunk halves(int piece) const {
-    constexpr bool kFloat16 = std::is_same_v<T, Float16>;
-    constexpr int kZero = kEncoding == Encoding::kInt4Fp16 && !kFloat16 ? kMiddle : 0;
-    constexpr uint32_t k128 = kFloat16 ? 0x58005800 : 0x43004300, kNegative = 0x80008000;
-    const uint32_t both = kFloat16    ? pack_pair<T>(8 * scale(), offset())
-                          : kZero > 0 ? pack_pair<T>(scale(), fmaf(kZero, scale(), offset()))
-                                      : group;
+    const float zero = kZero > 0 ? fmaf(kZero, scale(), offset()) : offset();
+    const uint32_t both =
+        kFloat16 || kZero > 0 ? pack_pair<T>((kFloat16 ? 8 : 1) * scale(), zero) : group;
     const uint32_t scales = ptx::permute_bytes(both, 0, 0x1010);
     const uint32_t offsets = ptx::permute_bytes(both, 0, 0x3232);
     Chunk result;
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
-      const uint32_t raised = raise_pair(bits.word[piece], pair, k128);
-      const uint32_t codes = fma_pairs<T>(raised, kOnes<T>, k128 | kNegative | kZero * 0x10001);
-      result.word[pair] = fma_pairs<T>(codes, scales, offsets);
+      result.word[pair] = fma_pairs<T>(level_pair(bits.word[piece], pair), scales, offsets);
     }
     return result;
   }
 
  private:
+  static constexpr bool kFloat16 = std::is_same_v<T, Float16>;
+  // The level from which `level_pair` counts. Where a scale has to be rounded to T it is the
+  // middle: the error is then a share of the weight, and not of the whole grid. So it is where a
+  // look-up gives signed numbers.
+  static constexpr int kZero =
+      kEncoding == (kFloat16 ? Encoding::kMxfp4 : Encoding::kInt4Fp16) ? kMiddle : 0;
+
   static FASTINF_DEVICE float number(uint32_t half) {
     return kEncoding == Encoding::kInt4Fp16 ? ptx::f16_to_float(static_cast<uint16_t>(half))
                                             : ptx::as_float(half << 16);
@@ -128,22 +127,37 @@ struct Codes<T, kEncoding> {
     return ptx::as_float(ptx::permute_bytes(bytes, 0x43000000, 0x7044 + (index << 8)));
   }
 
-  static FASTINF_DEVICE uint32_t raise_pair(uint32_t word, int pair, uint32_t exponents) {
+  // level - kZero for two adjacent columns; in float16, an eighth of that.
+  static FASTINF_DEVICE uint32_t level_pair(uint32_t word, int pair) {
+    constexpr uint32_t k128 = kFloat16 ? 0x58005800 : 0x43004300, kNegative = 0x80008000;
+    const auto lowered = [](uint32_t raised) {
+      return fma_pairs<T>(raised, kOnes<T>, k128 | kNegative | kZero * 0x10001);
+    };
     if constexpr (kEncoding == Encoding::kMxfp4) {
-      const uint32_t both =
-          ptx::permute_bytes(levels(word), levels(word >> 16), 0x400 + 0x101 * pair);
-      return ptx::and_or(both, 0x1f001f, exponents);
+      // Two pairs share a look-up, of one byte from each half of the word.
+      const uint32_t codes = ptx::permute_bytes(word, 0, 0x20 + 0x11 * (pair / 2));
+      if (kFloat16) return ptx::permute_bytes(upper_bytes(codes), 0, 0x2404 + 0x1010 * (pair % 2));
+      return lowered(ptx::permute_bytes(levels(codes), k128, 0x5250 + 0x101 * (pair % 2)));
     } else {
-      return ptx::and_or(word >> int4_shift(2 * pair), 0xf000f, exponents);
+      return lowered(ptx::and_or(word >> int4_shift(2 * pair), 0xf000f, k128));
     }
   }
 
-  // The levels of the four lowest codes, as bytes. A permutation looks up eight entries: the
-  // positive half of the table, which the other half mirrors. The signs pick between the two.
+  // The levels of the four lowest codes, as bytes. A permutation looks up half of the table. For a
+  // code of the other half it gives an entry's top bit instead, which is zero.
   static FASTINF_DEVICE uint32_t levels(uint32_t codes) {
-    const uint32_t positive = ptx::permute_bytes(kLevelWord<0>, kLevelWord<4>, codes & 0x7777);
-    const uint32_t negative = 2 * kMiddle * 0x01010101 - positive;
-    return ptx::permute_bytes(positive, negative, ptx::and_or(codes >> 1, 0x4444, 0x3210));
+    return ptx::permute_bytes_or_signs(kLevelWord<0>, kLevelWord<4>, codes) |
+           ptx::permute_bytes_or_signs(kLevelWord<8>, kLevelWord<12>, codes ^ 0x8888);
+  }
+
+  // The same look-up of (level - kMiddle) / 8 in float16, whose lower byte is zero. The negative
+  // entries are halved, which keeps their top bits clear.
+  static FASTINF_DEVICE uint32_t upper_bytes(uint32_t codes) {
+    // 0, 1/8, 1/4 and 3/8; then 1/2, 3/4, 1 and 3/2.
+    constexpr uint32_t kSmall = 0x36343000, kLarge = 0x3e3c3a38, kSigns = 0x80808080;
+    return ptx::permute_bytes_or_signs(kSmall, kLarge, codes) +
+           2 * ptx::permute_bytes_or_signs((kSmall | kSigns) / 2, (kLarge | kSigns) / 2,
+                                           codes ^ 0x8888);
   }
 
   template <int kFirst>

@@ -14,7 +14,9 @@ inline constexpr int kSkinnyWarps = 8, kSkinnyMaxRows = kSkinnyWarps * kBandRows
 inline constexpr int kSkinnyMaxTokens = 64, kSkinnyMaxStages = 6;
 
 // The most tokens whose norm a block can take on and still keep up with memory.
-constexpr int skinny_norm_tokens(Encoding encoding) { return has_nibbles(encoding) ? 8 : 16; }
+constexpr int skinny_norm_tokens(Encoding encoding) {
+  return encoding == Encoding::kMxfp4 ? 0 : has_nibbles(encoding) ? 8 : 16;
+}
 
 // The blocks that an SM's registers hold: two, but for the kernels that would then spill.
 constexpr int skinny_resident_blocks(int arch, Encoding encoding, int tokens) {

@@ -189,9 +189,14 @@ FASTINF_DEVICE void mma_m16n8k16_bf16(float (&c)[4], Chunk a, uint32_t b0, uint3
 FASTINF_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
 FASTINF_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 
-// Each of the four lowest hex digits of `selector` picks a byte: 0 to 3 from a, 4 to 7 from b. With
-// 8 added it gives that byte's sign, in all eight bits. __byte_perm would mask that bit first.
+// Each hex digit of `selector` picks a byte: 0 to 3 from a, 4 to 7 from b.
 FASTINF_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  return __byte_perm(a, b, selector);
+}
+
+// The same for the four lowest digits, where one with 8 added gives that byte's sign in all eight
+// bits. __byte_perm spends an instruction on masking that mode away.
+FASTINF_DEVICE uint32_t permute_bytes_or_signs(uint32_t a, uint32_t b, uint32_t selector) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(selector));
   return result;

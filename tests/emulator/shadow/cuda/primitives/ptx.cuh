@@ -130,12 +130,17 @@ inline void mma_m16n8k16_bf16(float (&c)[4], Chunk a, uint32_t b0, uint32_t b1,
 inline uint32_t as_bits(float value) { return std::bit_cast<uint32_t>(value); }
 inline float as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 
-inline uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+inline uint32_t permute_bytes_or_signs(uint32_t a, uint32_t b, uint32_t selector) {
   const uint64_t bytes = uint64_t{b} << 32 | a;
   const auto pick = [&](int i) -> uint32_t {
-    return (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+    const uint32_t digit = selector >> 4 * i, byte = bytes >> 8 * (digit & 7) & 0xff;
+    return (digit & 8 ? (byte >> 7) * 0xff : byte) << 8 * i;
   };
   return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
+inline uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  return permute_bytes_or_signs(a, b, selector & 0x7777);
 }
 
 inline uint32_t and_or(uint32_t value, uint32_t mask, uint32_t bits) {
