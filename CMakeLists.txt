@@ -30,6 +30,7 @@ pybind11_add_module(_C NO_EXTRAS
   csrc/bindings/module.cpp
   csrc/bindings/arguments.cpp
   csrc/bindings/build_id.cpp
+  csrc/bindings/fingerprint.cpp
   csrc/bindings/operands.cpp
   csrc/bindings/product_arguments.cpp
   csrc/bindings/queue.cpp

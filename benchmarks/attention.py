@@ -9,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.timing import Case, Clock, Result, Work
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import AttentionOptions, KvTable, describe_cache, sequence_table
+from fastinf.kernels.sdpa import FreshSequences
 
 KV_HEADS, GROUP = 8, 4
 PAGE_SHIFT = 4
@@ -86,7 +87,7 @@ def _dense(clock: Clock, batch: int, rows: int, cached: int, head_dim: int) -> t
         rows,
         torch.tensor(describe_cache(keys, values), device=clock.device),
         cache_aligned=True,
-        fresh_rows=() if cached else [rows] * batch,
+        fresh=None if cached else FreshSequences.of(sequence_table([rows] * batch)),
     )
     return clock.kernel(_attend(clock, table, batch * rows, head_dim)), sdpa
 

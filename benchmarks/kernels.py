@@ -10,7 +10,8 @@ from benchmarks.attention import attention_cases
 from benchmarks.timing import Case, Clock, Result
 from fastinf import ops
 from fastinf.kernels import reference
-from fastinf.kernels.launch import Kernels, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import ENCODINGS, Encoding, QuantizedMatrix, Weight, bits_of
 
 # hidden, inner, experts, top_k

@@ -34,7 +34,7 @@ def require(condition: object, claim: str) -> None:
 @contextmanager
 def counting_replays(device: torch.device) -> Iterator[Counter[str]]:
     """Counts the recordings that run, as "graphs" or as "lists" of launches."""
-    recording = type(backend_for(device).queue(0, torch.empty, True).finish(False))
+    recording = sys.modules[type(backend_for(device)).__module__].Recording
     counts, replay = Counter[str](), recording.replay
 
     def counted(self: Any, stream: int) -> None:

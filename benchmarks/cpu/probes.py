@@ -56,8 +56,8 @@ def time_steps(model: Any, steps: int) -> tuple[float, float]:
     """Returns the mean seconds of a step of `generate` at batch 1, and of its replay alone."""
     spans, record = [], runner.record
 
-    def timed_record(*arguments: Any) -> Callable[[], None]:
-        replay = record(*arguments)
+    def timed_record(*arguments: Any, **options: Any) -> Callable[[], None]:
+        replay = record(*arguments, **options)
 
         def timed_replay() -> None:
             start = time.perf_counter()

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from benchmarks.timing import Work
 from fastinf import _C
-from fastinf.kernels.launch import Kernels, prefers_blas, record
+from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import AttentionOptions, KvTable, describe_cache, sequence_table
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import Encoding, QuantizedMatrix, Weight
 from fastinf.ops import Norm
 
@@ -82,11 +83,7 @@ class Step(NamedTuple):
                 kernels.linear(hidden, inner, down, residual=hidden)
 
         def work_on(backend: _C.Backend) -> Work:
-            sizes = ((tokens, *weight.shape) for weight in layers[0])
-            blas = any(prefers_blas(backend, self.dtype, self.encoding, *size) for size in sizes)
-            return _work(
-                launch, backend, recorded=tokens <= backend.max_recorded_tokens and not blas
-            )
+            return _work(launch, backend, recorded=tokens <= backend.max_recorded_tokens)
 
         return Prepared(hidden, work_on)
 
@@ -153,7 +150,7 @@ class _Attention:
 
 def _work(launch: Callable[[Kernels], None], backend: _C.Backend, *, recorded: bool) -> Work:
     if recorded:
-        return record(DEVICE, launch, backend)
+        return record(DEVICE, launch, backend, libraries=True)
     kernels = Kernels(DEVICE, backend=backend)
     return lambda: launch(kernels)
 

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/build_id.h"
+#include "bindings/fingerprint.h"
 #include "bindings/queue.h"
 #include "cpu/backend.h"
 #include "cuda/runtime.h"
@@ -10,6 +11,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace fastinf;
   bind_queue(module);
   module.def("build_id", build_id);
+  module.def("fingerprint", fingerprint);
   module.def("cpu_instruction_sets", cpu::instruction_sets);
   module.def("cpu_backend", cpu::make_backend);
   module.def("cuda_architectures", cuda::architectures);

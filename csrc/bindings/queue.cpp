@@ -17,10 +17,11 @@ namespace {
 class Recording {
  public:
   Recording(std::shared_ptr<Backend> backend, std::vector<Step> steps,
-            std::vector<py::object> owners, bool dependent)
+            std::vector<py::object> owners, bool dependent, bool as_graph)
       : backend_(std::move(backend)), steps_(std::move(steps)), owners_(std::move(owners)) {
     // The first op waits for all earlier work, which may have written what the others read early.
     for (size_t i = 1; i < steps_.size(); ++i) steps_[i].launch.dependent = dependent;
+    if (!as_graph) return;
     try {
       py::gil_scoped_release released;
       graph_ = backend_->make_graph(steps_);
@@ -100,9 +101,11 @@ class Queue {
     }
   }
 
-  std::unique_ptr<Recording> finish(bool dependent) {
+  // The ops since the last call, or null if there are none.
+  std::unique_ptr<Recording> finish(bool dependent, bool as_graph) {
+    if (steps_.empty()) return nullptr;
     return std::make_unique<Recording>(backend_, std::exchange(steps_, {}),
-                                       std::exchange(owners_, {}), dependent);
+                                       std::exchange(owners_, {}), dependent, as_graph);
   }
 
  private:

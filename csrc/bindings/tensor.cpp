@@ -5,21 +5,11 @@
 #include <algorithm>
 #include <span>
 
+#include "bindings/dlpack.h"
+
 namespace py = pybind11;
 
 namespace fastinf {
-
-// The layout that DLPack fixes for the start of a "dltensor" capsule.
-struct DLTensor {
-  void* data;
-  int32_t device_type, device_index;
-  int32_t dims;
-  uint8_t code, bits;
-  uint16_t lanes;
-  const int64_t* shape;
-  const int64_t* strides;
-  uint64_t byte_offset;
-};
 
 namespace {
 

@@ -13,7 +13,7 @@ class KernelBackend : public Backend {
   bool prefers_blas(DType dtype, Encoding encoding, int64_t tokens, int64_t weight_rows,
                     int64_t depth) const override;
   bool prefers_sdpa(DType dtype, int64_t rows, int head_dim) const override;
-  int64_t max_recorded_tokens() const override { return 512; }
+  int64_t max_recorded_tokens() const override { return 8192; }
   std::vector<KernelId> kernels(std::span<const Step> steps) const override;
   Settings tuning() const override { return settings_of(properties_); }
   std::vector<std::string> disabled() const override { return disabled_in(properties_); }

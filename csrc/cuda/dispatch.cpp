@@ -12,6 +12,8 @@ constexpr int kMaxDecodeSplits = 64, kMaxFlashSplits = 16;
 constexpr int kUsualPageTokens = 32;
 // The side of the tiled GEMM's smaller tile. Experts' tiles of fewer tokens go to the skinny GEMM.
 constexpr int kNarrowTile = 64;
+// Shorter float32 sequences end on the simple kernel before the host could call SDPA.
+constexpr int kFloat32SdpaRows = 64;
 // The shared memory that the driver keeps for each block.
 constexpr int kReservedSharedBytes = 1024;
 
@@ -306,11 +308,11 @@ AttentionPlan plan_attention(const AttentionArgs& args, const DeviceProperties& 
   return {AttentionKernel::kSimple, padded_dim};
 }
 
-// cuDNN takes time to plan each new length, which only a long sequence earns back. SDPA's
-// fused kernels take grouped heads of up to 256.
+// In 16 bits, cuDNN takes time to plan each new length, which only a long sequence earns back. In
+// float32 we have only the simple kernel. SDPA's fused kernels take grouped heads of up to 256.
 bool prefers_sdpa(DType dtype, int64_t rows, int head_dim, const DeviceProperties& device) {
-  return dtype != DType::kFloat32 && aligned(head_dim, dtype) && head_dim <= 256 &&
-         rows >= device.tuning.sdpa_rows;
+  const int fewest = dtype == DType::kFloat32 ? kFloat32SdpaRows : device.tuning.sdpa_rows;
+  return aligned(head_dim, dtype) && head_dim <= 256 && rows >= fewest;
 }
 
 }  // namespace fastinf::cuda

@@ -11,7 +11,9 @@ import torch
 from emulator import trace
 
 from fastinf import ops
-from fastinf.kernels.launch import Kernels, max_recorded_tokens, record
+from fastinf.kernels.backends import backend_for
+from fastinf.kernels.launch import Kernels, prefers_blas
+from fastinf.kernels.recording import record
 from fastinf.kernels.sampling import Draw, build_draw_table
 from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
 from fastinf.probes.cases import DeltaRule, Experts, Random, Scale
@@ -313,6 +315,11 @@ def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
     assert [launch.name for launch in launches] == [expected]
 
 
+def most_tokens_before_blas(dtype, encoding, shape):
+    counts = (1 << power for power in range(14))
+    return max(n for n in counts if not prefers_blas(backend_for(CPU), dtype, encoding, n, *shape))
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "expected"),
     [
@@ -322,13 +329,12 @@ def test_sdpa_takes_only_long_plain_sequences(emulate, rows, options, expected):
         ((3072, 770), torch.float16, 4),
     ],
 )
-def test_a_pass_is_recorded_only_while_no_product_prefers_blas(emulate, shape, dtype, expected):
+def test_our_kernels_keep_a_product_until_blas_is_faster(emulate, shape, dtype, expected):
     emulate(arch=90, sm_count=132)
-    assert max_recorded_tokens(torch.zeros((), dtype=dtype).expand(shape), dtype) == expected
+    assert most_tokens_before_blas(dtype, None, shape) == expected
 
 
 @pytest.mark.parametrize(("dtype", "expected"), [(torch.bfloat16, 512), (torch.float32, 16)])
 def test_codes_stay_with_our_kernels_for_longer(emulate, dtype, expected):
     emulate(arch=90, sm_count=132)
-    weight = QuantizedMatrix.empty(28672, 4096, "int4", CPU)
-    assert max_recorded_tokens(weight, dtype) == expected
+    assert most_tokens_before_blas(dtype, "int4", (28672, 4096)) == expected

@@ -13,7 +13,8 @@ from ops.cases import check_linear
 from ops.rig import NORM_KINDS, Rig
 
 from fastinf.kernels.backends import BACKENDS
-from fastinf.kernels.launch import Kernels, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
 from fastinf.ops import Norm
 

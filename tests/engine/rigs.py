@@ -5,6 +5,7 @@ import zlib
 from collections import Counter
 from contextlib import contextmanager
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -69,7 +70,7 @@ class Fake:
         self.pages, self.passes = pages, []
         self.before_pass = lambda: None
         self._logits, self._slots = logits, np.full(pages * PAGE, -1)
-        monkeypatch.setattr(language_model(self.model).runner, "logits", self._run)
+        monkeypatch.setattr(language_model(self.model).runner, "step", self._step)
         monkeypatch.setattr(self.engine._model, "copy_pages", self._copy_pages)
 
     def _copy_pages(self, pairs):
@@ -77,7 +78,7 @@ class Fake:
             self._slots.reshape(-1, PAGE)[target] = self._slots.reshape(-1, PAGE)[source]
 
     @contextmanager
-    def _run(self, batch, cache, head, repeats=False):
+    def _step(self, batch, cache, head, **_):
         places, written = [], []
         for (first, rows, cached, _), table in zip(
             batch.sequences, batch.page_tables[0], strict=True
@@ -91,10 +92,12 @@ class Fake:
         known = [] if batch.device_ids is None else batch.device_ids.tolist()
         self._slots[np.concatenate(written)] = [*known, *batch.ids[len(known) :]]
         self.passes.append(batch.sequences[:, 1].tolist())
-        if repeats:  # the check of drafts, which wants every token's logits
-            ends = zip(places, batch.sequences[:, 2], strict=True)
-            places = [own[: end + 1] for own, cached in ends for end in range(cached, len(own))]
-        yield torch.from_numpy(np.stack([self._logits(self._slots[own]) for own in places]))
+        ends = zip(places, batch.sequences[:, 2], strict=True)
+        pasts = [(own, end) for own, cached in ends for end in range(cached, len(own))]
+        if batch.logits_indices is not None:
+            pasts = [pasts[index] for index in batch.logits_indices]
+        logits = np.stack([self._logits(self._slots[own[: end + 1]]) for own, end in pasts])
+        yield SimpleNamespace(run=lambda: torch.from_numpy(logits))
 
     def check_pages(self):
         """Each page is held by just the sequences that list it, or idle, or blank."""

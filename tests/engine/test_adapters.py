@@ -11,7 +11,6 @@ from models.test_lora import adapted, lora
 
 from engine.rigs import PAGE, alone, engine_on, prompt
 from fastinf import Engine
-from fastinf.hf.language import language_model
 
 CONFIGS = {
     "default": lora(),
@@ -55,10 +54,10 @@ def test_one_pass_mixes_adapters_and_none_shares_anothers_pages(tmp_path, device
     assert [answer.prompt.cached_tokens for answer in found] == [0, 0, 2 * PAGE]
     assert engine.stats().passes - passes == 6
 
-    recordings = len(language_model(fused).runner._idle)
+    recordings = len(engine._model.recordings)
     found = engine.generate([{"prompt": ids, "adapter": n} for n in names[::-1]], max_new_tokens=6)
     assert [answer.tokens for answer in found] == answers[::-1]
-    assert len(language_model(fused).runner._idle) == recordings
+    assert len(engine._model.recordings) == recordings
     unnamed = engine.generate([ids], max_new_tokens=6)[0].tokens
     assert unnamed == answers[owner == "the engine"]
 

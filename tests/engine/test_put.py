@@ -26,10 +26,10 @@ def assert_unchanged(fake):
     assert_logits(fake.engine.put([0, 1], [[5], [6]]), [*prompt(20), 5], [6])
 
 
-def test_rows_keep_the_callers_order_though_single_tokens_go_first(fake):
+def test_rows_keep_the_callers_order(fake):
     found = fake.engine.put(["b", 0, np.int32(1)], [torch.tensor([3, 4]), np.array([5]), (6, 7, 8)])
     assert_logits(found, [3, 4], [*prompt(20), 5], [6, 7, 8])
-    assert fake.passes[-1] == [1, 2, 3]
+    assert fake.passes[-1] == [2, 1, 3]
     assert fake.engine.put([], []).shape == (0, 96)
 
 
@@ -111,7 +111,7 @@ def test_a_prefix_is_computed_and_held_once(monkeypatch):
     fake.engine.put([0], [ids])
     assert not fake.engine.can_schedule([1, 2], [48, 33])
     assert_logits(fake.engine.put([1, 2], [ids, [*ids[:32], 3]]), ids, [*ids[:32], 3])
-    assert fake.passes[-1] == [1, 16]  # the last token is always computed
+    assert fake.passes[-1] == [16, 1]  # the last token is always computed
     assert fake.engine.free_blocks == 1  # and its page, once full, is shared too
     fake.check_pages()
 

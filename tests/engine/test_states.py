@@ -12,14 +12,15 @@ PROMPTS = [prompt(37), prompt(1, 1), prompt(14, 2), prompt(37), prompt(16, 3)]
 
 
 def fail_after_the_next_pass(monkeypatch):
-    logits = Runner.logits
+    step = Runner.step
 
     def failing(*args, **options):
-        monkeypatch.setattr(Runner, "logits", logits)
-        with logits(*args, **options):
+        monkeypatch.setattr(Runner, "step", step)
+        with step(*args, **options) as lent:
+            lent.run()
             raise MemoryError
 
-    monkeypatch.setattr(Runner, "logits", failing)
+    monkeypatch.setattr(Runner, "step", failing)
 
 
 def test_states_survive_shared_prefixes_forks_and_preemption(device):

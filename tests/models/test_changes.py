@@ -19,7 +19,7 @@ from transformers.models.llama import modeling_llama
 
 import fastinf
 from fastinf.hf import selfcheck
-from fastinf.hf.forward import FusedForward
+from fastinf.hf.guard import ModelGuard
 from fastinf.policies import base
 from fastinf.policies.layout import backbones_of
 from fastinf.policies.llama import Llama
@@ -196,23 +196,30 @@ def test_a_change_that_falls_back(reason, moment):
     ids=["attribute", "layout", "more-words"],
 )
 @pytest.mark.filterwarnings("ignore:fastinf")
-def test_a_pass_that_ran_ahead_of_the_guard_is_dropped(change, runner_of, monkeypatch):
+def test_an_encoder_follows_a_change_after_a_replay(change):
     stock, fused = zoo.pair("bert", strict=False)
-    runner, passes = runner_of(fused), []
-    monkeypatch.setattr(runner, "asynchronous", True)
-    monkeypatch.setattr(
-        FusedForward,
-        "run",
-        lambda *args, run=FusedForward.run, **options: (
-            passes.append(args[0]) or run(*args, **options)
-        ),
-    )
+    for _ in range(3):
+        fused(zoo.tokens(1, 4))
     for model in (stock, fused):
         torch.manual_seed(0)
         change(model)
     ids = zoo.tokens(1, 4) + stock.get_input_embeddings().num_embeddings - zoo.VOCABULARY
     zoo.assert_close(fused.eval()(ids)[0], stock.eval()(ids)[0])
-    assert passes[0].runner is runner
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_the_guard_looks_closer_only_after_a_touch(quantize, monkeypatch):
+    fused = fastinf.replace(zoo.build("llama"), quantize=quantize, strict=True)
+    ids, looks, look = zoo.tokens(1, 4), [], ModelGuard._has_same_structure
+    fused.generate(ids, max_new_tokens=2)
+    monkeypatch.setattr(ModelGuard, "_has_same_structure", lambda g: looks.append(g) or look(g))
+    fused.generate(ids, max_new_tokens=2)
+    assert not looks
+    fused.model.layers[1].mlp.note = "harmless"
+    for _ in range(2):
+        with zoo.runs_fused(fused):
+            fused(ids)
+    assert len(looks) == 1
 
 
 def test_frequencies_in_16_bits_are_followed_too():

@@ -10,7 +10,6 @@ import transformers as hf
 
 import fastinf
 from fastinf.hf.forward import CACHE
-from fastinf.kernels.launch import Kernels
 from fastinf.model.runner import Runner
 from models import zoo
 
@@ -74,12 +73,6 @@ def test_an_encoder_takes_any_mask(seed, device):
         inputs["inputs_embeds"] = stock.get_input_embeddings()(inputs.pop("input_ids"))
     for _ in range(3):  # the last is a replay
         assert_same_everywhere(stock, fused, inputs)
-
-
-def test_padding_keeps_a_long_pass_from_torch_s_sdpa(monkeypatch):
-    stock, fused = zoo.pair("bert")
-    monkeypatch.setattr(Kernels, "_prefers_sdpa", lambda self, q, rows: bool(rows))
-    assert_same_everywhere(stock, fused, zoo.padded([100, 30], "right"))
 
 
 def test_on_every_back_end(model_backend):

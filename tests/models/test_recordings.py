@@ -5,13 +5,18 @@ import gc
 import random
 import threading
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+import fastinf
 from fastinf.hf.forward import CACHE
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.operands import sequence_table
 from fastinf.model import decoding, recordings, runner
-from fastinf.model.inputs import Shape
+from fastinf.model.batch import Batch
+from models.passes import note_unrecorded
 from models.zoo import (
     assert_close,
     assert_same_forward,
@@ -24,7 +29,7 @@ from models.zoo import (
 
 @pytest.fixture(autouse=True)
 def _same_limit_everywhere(monkeypatch):
-    monkeypatch.setattr(runner, "max_recorded_tokens", lambda *_: 64)
+    monkeypatch.setattr(runner, "max_recorded_tokens", lambda *_, **__: 64)
 
 
 @pytest.fixture
@@ -32,9 +37,9 @@ def recorded(monkeypatch):
     """Each `launch` function that has been recorded."""
     launches, record = [], runner.record
 
-    def noting(device, launch):
+    def noting(device, launch, **options):
         launches.append(launch)
-        return record(device, launch)
+        return record(device, launch, **options)
 
     monkeypatch.setattr(runner, "record", noting)
     return launches
@@ -85,8 +90,6 @@ def test_a_forward_makes_one_transfer_each_way(family, device):
 @pytest.mark.parametrize(("family", "launches"), [("llama", 5), ("gptj", 5), ("gemma2", 7)])
 def test_launches_in_a_layer(family, launches, device, recorded):
     class Counting:
-        scratch_bytes = 0
-
         def __getattr__(self, name):
             return lambda *args, **kwargs: names.append(name)
 
@@ -113,7 +116,7 @@ def test_buckets_with_idle_rows(family, model_backend, runner_of, recorded):
 
 def test_a_batch_too_large_to_record_still_generates(device, runner_of, recorded):
     stock, fused = pair("llama", device)
-    runner_of(fused)._max_recorded = 2
+    runner_of(fused).max_recorded = 2
     recorded.clear()
     assert_same_generation(stock, fused, padded([5, 3, 7], "left", device))
     assert not recorded
@@ -142,7 +145,7 @@ MIXES = {"sentences": (1, 4, 64), "batches": (8, 4, 40), "longer-texts": (4, 20,
 
 
 def serve(stack, mix, calls, recorded, seed=0):
-    """Lends a pass for each call of a mix, and runs none.
+    """Loads a pass for each call of a mix, and runs none.
 
     Returns the shares of the calls that made a recording, and of the short ones that replayed one.
     """
@@ -150,10 +153,12 @@ def serve(stack, mix, calls, recorded, seed=0):
     rng, before, replays = random.Random(seed), len(recorded), []
     for _ in range(calls):
         lengths = [rng.randint(shortest, longest) for _ in range(rng.randint(1, texts))]
-        if sum(lengths) <= stack._max_recorded:
-            shape, kept = Shape(sum(lengths), len(lengths), max(lengths), False), len(stack._idle)
-            with stack.borrow(shape, repeats=False):
-                replays.append(len(stack._idle) < kept)
+        if sum(lengths) <= stack.max_recorded:
+            positions = np.zeros(sum(lengths), np.int64)
+            batch = Batch(sequence_table(lengths), max(lengths), 0, positions)
+            kept = len(stack.recordings)
+            with stack.step(batch, None):
+                replays.append(len(stack.recordings) < kept)
     return (len(recorded) - before) / calls, sum(replays) / len(replays)
 
 
@@ -161,7 +166,7 @@ def serve(stack, mix, calls, recorded, seed=0):
 def encoder(runner_of):
     """The runner of an encoder, with a GPU's buckets and limit."""
     stack = runner_of(pair("bert")[1])
-    stack.asynchronous, stack._max_recorded = True, 512
+    stack.asynchronous, stack.max_recorded = True, 512
     return stack
 
 
@@ -174,16 +179,17 @@ def test_warm_mixed_calls_replay(mix, encoder, recorded):
 
 
 @pytest.mark.parametrize("bound", ["count", "bytes"])
-def test_more_shapes_than_fit_do_not_thrash(bound, encoder, recorded):
+def test_more_shapes_than_fit_do_not_thrash(bound, encoder, recorded, monkeypatch):
     if bound == "count":
         encoder.asynchronous = False  # so each shape is its own
     else:
-        encoder._idle = recordings.RecordingCache(2 << 20)
+        monkeypatch.setitem(recordings.MAX_IDLE_BYTES, "cpu", 1 << 20)
+        encoder.recordings = recordings.RecordingCache(encoder.device)
     serve(encoder, MIXES["batches"], 1000, recorded)
     made, replayed = serve(encoder, MIXES["batches"], 3000, recorded, seed=1)
     assert made < 0.05
     assert replayed < 0.9
-    assert len(encoder._idle) <= recordings.MAX_IDLE_RECORDINGS
+    assert len(encoder.recordings) <= recordings.MAX_IDLE_RECORDINGS
 
 
 def test_a_full_cache_follows_a_new_workload(encoder, recorded, monkeypatch):
@@ -202,14 +208,55 @@ def test_idle_recordings_are_bounded_in_bytes(runner_of, monkeypatch):
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     limit = 4 << 20
-    monkeypatch.setitem(recordings.MAX_IDLE_BYTES, "cpu", limit)
+    monkeypatch.setitem(recordings.MAX_IDLE_BYTES, "cpu", limit // 2)  # shared, and not
     _, fused = pair("llama", vocab_size=8000)
     before = allocated()
     for batch in range(33, 41):  # whose logits take over 1 MB each
         fused.generate(tokens(batch, 2), max_new_tokens=2)
     held = allocated() - before
     assert limit / 2 < held <= limit
-    assert runner_of(fused)._idle.nbytes == pytest.approx(held, rel=0.02)
+    assert runner_of(fused).recordings.nbytes == pytest.approx(held, rel=0.02)
+
+
+def test_recordings_share_their_activations(device, runner_of, recorded):
+    stock, fused = pair("llama", device, vocab_size=8000)
+    recorded.clear()
+    sizes = []
+    for batch in (32, 16, 8, 4):
+        assert_same_generation(stock, fused, padded([3] * batch, "left", device), max_new_tokens=3)
+        sizes.append(runner_of(fused).recordings.nbytes)
+    assert len(recorded) >= 4
+    assert sizes[-1] < 1.05 * sizes[0]
+
+
+def test_a_pass_inside_another_keeps_off_its_activations(device):
+    stock, fused = pair("llama", device)
+
+    def run(model):
+        def guide(ids, scores):
+            return scores + model(ids[:, -2:], use_cache=False).logits[:, -1]
+
+        ids = tokens(2, 5, device)
+        return model.generate(ids, max_new_tokens=8, logits_processor=[guide]).tolist()
+
+    assert run(fused) == run(stock)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_a_recording_holds_products_for_blas(family, quantize, device, runner_of, monkeypatch):
+    stock, fused = pair(family, device)
+    fastinf.replace(fused, quantize=quantize, strict=True)
+    stock.load_state_dict(fused.state_dict())
+    monkeypatch.setattr(Kernels, "_prefers_blas", lambda *_: True)
+    unrecorded = note_unrecorded(monkeypatch, runner_of(fused))
+    for seed in range(3):
+        inputs = {"input_ids": tokens(2, 20, device, seed)}
+        with TorchCalls() as mode:
+            found = fused.base_model(**inputs)[0]
+        assert sum(name in ("mm", "addmm", "addmm_") for name in mode.names) >= 2 * 4
+        assert_close(found, stock.base_model(**inputs)[0])
+    assert unrecorded == [40]
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

@@ -9,6 +9,7 @@ from fastinf.hf.language import language_model
 from fastinf.model.speculation import MAX_DRAFT, Acceptance, PassCost, PromptLookup, choose_lengths
 from models import zoo
 from models.drafts import assert_distributed_as_sampling, draft_of, make_drafts_cheap
+from models.passes import note_unrecorded
 from models.test_lora import adapted
 
 NEW = 40
@@ -88,14 +89,10 @@ def test_checks_are_recorded_and_take_the_adapter(monkeypatch, device, runner_of
     stock, fused = map(adapted, zoo.pair("llama", device))
     make_drafts_cheap(monkeypatch, fused)
     inputs, runner = {"input_ids": zoo.tokens(1, 9, device)}, runner_of(fused)
-    unrecorded, shapes = runner._unrecorded, []
-    monkeypatch.setattr(
-        runner, "_unrecorded", lambda *own, **more: shapes.append(own) or unrecorded(*own, **more)
-    )
-    # In float32 a GPU records no more than four tokens, as more go to cuBLAS.
+    unrecorded = note_unrecorded(monkeypatch, runner)
     found = generate(fused, inputs, assistant_model=draft_of(stock), num_assistant_tokens=3)
     assert found.sequences.tolist() == generate(stock, inputs).sequences.tolist()
-    assert {shape.tokens for shape, *_ in shapes} <= {9}  # the prompt's
+    assert unrecorded == [9]  # the prompt's
 
 
 def test_sampling_keeps_its_distribution(monkeypatch):
@@ -117,10 +114,8 @@ def test_a_useless_draft_model_is_soon_left_alone(monkeypatch):
         PassCost, "of", lambda _, head: PassCost(1 + 3 * (head.weight.data_ptr() == weight), 4)
     )
     runner, passes = language_model(useless).runner, []
-    borrow = runner.borrow
-    monkeypatch.setattr(
-        runner, "borrow", lambda *own, **more: passes.append(1) or borrow(*own, **more)
-    )
+    step = runner.step
+    monkeypatch.setattr(runner, "step", lambda *own, **more: passes.append(1) or step(*own, **more))
     found = generate(fused, inputs, assistant_model=useless).sequences
     assert found.tolist() == generate(stock, inputs).sequences.tolist()
     assert 0 < len(passes) < NEW / 3

@@ -42,7 +42,7 @@ def test_the_kernels_read_the_only_copy(family, device, runner_of):
     sizes = [{s.data_ptr(): s.nbytes() for s in storages(model)} for model in (stock, fused)]
     zeros = 6 * 64 * 4 * (family == "whisper")  # fused biases, for its six keys that have none
     assert sum(sizes[1].values()) == sum(sizes[0].values()) + zeros
-    assert not runner_of(fused)._idle
+    assert not runner_of(fused).recordings
     for model in (stock, fused):
         for parameter in model.parameters():
             parameter.mul_(0.9)

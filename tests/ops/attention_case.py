@@ -4,6 +4,7 @@ import torch
 
 from fastinf.kernels import operands, reference
 from fastinf.kernels.operands import AttentionOptions, KvTable, describe_cache, is_aligned
+from fastinf.kernels.sdpa import FreshSequences
 from fastinf.ops import KvCache, Norm, Rotary
 from ops.accuracy import assert_accurate, assert_same_bits, copied
 
@@ -153,7 +154,8 @@ def check_attention(
     )
     table = KvTable(sequences, max_rows or max(rows), *(stored.table_fields() if stored else ()))
 
-    table = table._replace(fresh_rows=() if any(cached or zeros) else rows)
+    if not any(cached or zeros):
+        table = table._replace(fresh=FreshSequences.of(sequences.cpu().long().numpy()))
     table = table._replace(per_token=stored is not None and cache == "beams")
 
     expected, expected_caches = [], []

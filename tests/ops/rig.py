@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from fastinf.kernels.backends import backend_for
-from fastinf.kernels.launch import Kernels, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import GROUP, QuantizedMatrix, bits_of
 from fastinf.ops import Norm
 from ops.accuracy import assert_same_bits

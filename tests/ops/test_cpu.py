@@ -23,7 +23,7 @@ FUSED = {"norm": "layer", "bias": True, "activation": "gelu", "gated": True, "re
 
 COUNT_THREADS = """
 import os, threading, torch
-from fastinf.kernels.launch import record
+from fastinf.kernels.recording import record
 
 def count(cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])

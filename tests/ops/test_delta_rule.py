@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fastinf.kernels import reference
-from fastinf.kernels.launch import DTYPES, Kernels, record
+from fastinf.kernels.launch import DTYPES, Kernels
 from fastinf.kernels.operands import DeltaRuleWeights, StateTable, sequence_table
+from fastinf.kernels.recording import record
 from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact
 from ops.rig import Rig
 

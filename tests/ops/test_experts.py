@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fastinf.kernels import reference
-from fastinf.kernels.launch import DTYPES, Kernels, record
+from fastinf.kernels.launch import DTYPES, Kernels
 from fastinf.kernels.operands import ClampedGate
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
 from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact_with_weights
 from ops.cases import check_experts, experts_operands

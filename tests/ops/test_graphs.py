@@ -5,8 +5,8 @@ import simulated
 import torch
 
 from fastinf import ops
-from fastinf.kernels.launch import record
 from fastinf.kernels.operands import AttentionOptions, KvTable
+from fastinf.kernels.recording import record
 from ops.accuracy import assert_same_bits
 from ops.attention_case import Cache, sequence_table
 from ops.cases import experts_operands

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fastinf import ops
-from fastinf.kernels.launch import Kernels, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import record
 from fastinf.ops import KvCache, Norm, reference
 from ops.accuracy import assert_accurate, assert_same_bits, stock_and_exact
 from ops.attention_case import check_attention

@@ -10,16 +10,18 @@ from emulator import SANITIZED, trace
 
 from fastinf.hf.selfcheck import needed_probes
 from fastinf.kernels.backends import BACKENDS
-from fastinf.kernels.launch import DTYPES, _allocate, record
+from fastinf.kernels.launch import DTYPES, _allocate
 from fastinf.kernels.operands import AttentionOptions
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
+from fastinf.kernels.workspace import Workspace
 from fastinf.model.forward_pass import ForwardPass
-from fastinf.model.inputs import Shape
 from fastinf.model.layers.attention import Attention
 from fastinf.model.layers.context import Residual
 from fastinf.model.layers.mlp import MLP
 from fastinf.model.layers.moe import MoE
 from fastinf.model.runner import Runner
+from fastinf.model.shape import AttentionGroup, Shape
 from fastinf.model.spec import ModelSpec, Rope
 from fastinf.model.stack import Stack
 from fastinf.model.weights import Linear
@@ -119,14 +121,15 @@ def launches(runner, tokens):
     """Yields a function for each way in which a model may compute so many tokens."""
     spec, stack = runner.spec, runner.stack
     head = Linear(stack.words) if spec.causal and tokens <= 256 else None
-    shapes = [Shape(tokens, 1, tokens, cached=False)]
+    prompt, decodes = (AttentionGroup(1, tokens),), (AttentionGroup(tokens, 1),)
+    shapes = [Shape(tokens, prompt, cached=False)]
     if spec.causal:
         shapes += [
-            Shape(tokens, 1, tokens, cached=True),
-            Shape(tokens, tokens, 1, cached=True, pages=2048),
+            Shape(tokens, prompt, cached=True),
+            Shape(tokens, decodes, cached=True, pages=2048),
         ]
     for shape in shapes:
-        yield ForwardPass(stack, None, shape, head, reused=False).launch
+        yield ForwardPass(stack, None, shape, head, Workspace(CPU)).launch
 
     def around_blas(kernels):
         weights = [weight for part in stack.sublayers for weight in part.linear_weights()]

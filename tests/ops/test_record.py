@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from fastinf import ops
-from fastinf.kernels.launch import Kernels, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import record
 from ops.accuracy import assert_same_bits
 from ops.chain import Chain
 

@@ -12,7 +12,7 @@ from ops.chain import Chain
 import simulated
 from fastinf import ops
 from fastinf.kernels.backends import backend_for
-from fastinf.kernels.launch import record
+from fastinf.kernels.recording import record
 from simulated import Error
 
 pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("error")]

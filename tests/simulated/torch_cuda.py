@@ -118,6 +118,7 @@ def _properties(index):
         minor=settings.arch % 10,
         multi_processor_count=settings.sm_count,
         total_memory=settings.memory,
+        is_integrated=False,
         # An H100's. transformers picks the stock code for experts by them.
         memory_clock_rate=2_619_000,
         memory_bus_width=5120,

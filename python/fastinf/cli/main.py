@@ -81,7 +81,9 @@ def generate(
     tp_size: TpSize = 1,
     cache_gib: Annotated[
         float | None,
-        typer.Option(min=0, help="The KV cache for --input; 2 at most by default."),
+        typer.Option(
+            min=0, help="For --input's KV cache; by default 2, or most of a GPU's memory."
+        ),
     ] = None,
 ) -> None:
     """Stream a model's answer to a prompt, or answer a file of prompts in batches."""

@@ -40,7 +40,6 @@ _PACKAGES = (
     "uvicorn",
 )
 _ENGINE_FLAGS = "--lora, the options for drafts, --kv-cache-dtype, --tp-size and --cache-gib"
-_CACHE_FRACTION = 0.9  # of a GPU's free memory; passes need the rest
 
 
 def serve(
@@ -170,7 +169,6 @@ def _create_engine(model: Any, tokenizer: str | None, options: dict[str, Any]) -
     engine = Engine(
         model,
         tokenizer=AutoTokenizer.from_pretrained(tokenizer) if tokenizer else None,
-        cache_fraction=_CACHE_FRACTION,
         **options,
     )
     if engine.tokenizer is None:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from fastinf.errors import Unsupported
-from fastinf.hf.adapters import read_adapter
+from fastinf.hf.adapters import LiveAdapters, read_adapter
 from fastinf.hf.language import LanguageModel
 from fastinf.hf.selfcheck import run_probes
 from fastinf.model.adapters import Adapter
-from fastinf.model.batch import Batch
+from fastinf.model.batch import Integers
 from fastinf.policies.lora import active_adapter, named_adapter
 from fastinf.probes.tables import LORA_PROBES
 
@@ -53,8 +53,8 @@ class Adapters:
             listed = ", ".join(map(repr, names)) or "none, as the model has an encoder"
             raise ValueError(f"adapter is {name!r:.100}, and the engine has {listed}")
 
-    def are_current(self, found: LanguageModel) -> bool:
-        return found.adapters.switches() == self._switches
+    def are_current(self, live: LiveAdapters) -> bool:
+        return live.switches() == self._switches
 
     def follow(self, found: LanguageModel) -> None:
         """Builds the tables for the model as it is now."""
@@ -69,11 +69,11 @@ class Adapters:
         self._indices = {name: index for index, name in enumerate(named)}
         self._switches = copy.deepcopy(found.adapters.switches())
 
-    def apply(self, batch: Batch, names: Sequence[str | None]) -> None:
-        """Gives the batch its sequences' adapters. With none among them, it launches no more."""
-        indices = [self._indices[name] for name in names]
-        if self.set and any(self.set.adapters[index] for index in indices):
-            batch.adapters, batch.adapter_indices = self.set, np.array(indices)
+    def indices(self, names: Sequence[str | None]) -> Integers:
+        """Returns each adapter's index in `set`, or none at all if no name adapts anything."""
+        found = [self._indices[name] for name in names] if self.set else []
+        is_used = self.set and any(self.set.adapters[index] for index in found)
+        return np.array(found if is_used else [], np.int64)
 
     def _in_model(self) -> list[str]:
         return list(getattr(self._model, "peft_config", None) or ())

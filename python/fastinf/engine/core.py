@@ -18,8 +18,6 @@ from fastinf.engine.request import Failure, Outbox, Request
 from fastinf.engine.scheduler import Plan, Scheduler
 from fastinf.errors import Unsupported
 
-DEFAULT_BATCH_TOKENS = 768
-
 _NOT_FINITE = "the logits are not finite: try float32 or bfloat16"
 
 
@@ -34,14 +32,14 @@ class EngineCore:
     def __init__(
         self,
         model: PagedModel,
-        max_tokens: int | None,
+        max_tokens: int,
         max_sequences: int,
         drafter: Drafter | None = None,
+        *,
+        smooth: bool,
     ) -> None:
         self.model, self._drafter, self._totals = model, drafter, Stats()
-        smooth = max_tokens is None and model.device.type == "cpu"
-        limits = max_tokens or DEFAULT_BATCH_TOKENS, max_sequences
-        self._max_tokens = limits[0]
+        self._max_tokens, limits = max_tokens, (max_tokens, max_sequences)
         self.scheduler = Scheduler(model, *limits, self._totals, smooth=smooth)
         self.ragged = Ragged(model, *limits)
         self.touched: set[Outbox] = set()  # those with news, until the loop has seen it
@@ -109,11 +107,9 @@ class EngineCore:
             self._fail_oldest()
 
     def _run(self, plan: Plan, may_draft: bool) -> None:
-        # Single tokens are quickest when they come first. Those still on the device lead them.
         previous = self._unread
-        carried = [request for request in plan if request in previous.ready] if previous else []
-        order = (*carried, *sorted(plan, key=lambda request: plan[request] > 1))
-        plan = {request: plan[request] for request in order}
+        carried = list(filter(previous.ready.__contains__, plan)) if previous else []
+        plan = dict.fromkeys(carried, 1) | plan  # tokens that are still on the device come first
         scored = scored_tokens(plan)
         drafts: Drafts = {}
 
@@ -125,10 +121,11 @@ class EngineCore:
         try:
             ids = previous.device_ids(carried) if previous and carried else None
             drafts = self._append_drafts(plan) if may_draft else {}
-            chunks = [Chunk(r.sequence, size + len(drafts.get(r, ()))) for r, size in plan.items()]
+            chunks = [(request.sequence, size) for request, size in plan.items()]
             wanted = logits_indices(plan, scored)
             if drafts:
-                wanted = list(range(sum(chunk.size for chunk in chunks)))
+                chunks = [(request.sequence, request.sequence.pending) for request in plan]
+                wanted = list(range(sum(size for _, size in chunks)))
             readout = self.model.run(chunks, read, wanted, ids, repeats=bool(drafts))
             if drafts:
                 chunks = self._settle_drafts(drafts, readout)
@@ -164,7 +161,7 @@ class EngineCore:
     def _settle_drafts(self, drafts: Drafts, readout: Readout) -> list[Chunk]:
         """Drops the drafted tokens that were wrong, and returns the pass's chunks without them."""
         readout.wait()
-        chunks = [Chunk(own.sequence, len(readout.tokens_of(own))) for own in readout.ready]
+        chunks = [(own.sequence, len(readout.tokens_of(own))) for own in readout.ready]
         for sequence, size in chunks:
             self.model.pool.truncate(sequence, sequence.cached + size)
             self._totals.accepted_tokens += size - 1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastinf.engine.paged import PagedModel
-from fastinf.engine.pages import Chunk, Sequence
+from fastinf.engine.pages import Sequence
 from fastinf.engine.request import Request
 from fastinf.engine.sampler import sample
 from fastinf.errors import Unsupported
@@ -148,7 +148,7 @@ class ModelDrafter(Drafter):
         sequence.tokens += new
         follower.acceptance.observe(follower.draft, new)
         if follower.draft:
-            self._pool.commit(Chunk(sequence, common_prefix(follower.draft[:-1], new[:-1])))
+            self._pool.commit((sequence, common_prefix(follower.draft[:-1], new[:-1])))
         follower.draft = []
         return follower
 
@@ -162,7 +162,7 @@ class ModelDrafter(Drafter):
             pool.reserve(matches)
         del sequence.tokens[known:]
         if fits and sequence.pending > _CATCH_UP_TOKENS:
-            self._draft.run([chunk := Chunk(sequence, _CATCH_UP_TOKENS)], lambda _: None)
+            self._draft.run([chunk := (sequence, _CATCH_UP_TOKENS)], lambda _: None)
             pool.commit(chunk)
             return False
         return fits
@@ -175,15 +175,15 @@ class ModelDrafter(Drafter):
             return sample(logits[:, : self._model.outputs], samplers).clamp_min_(0)
 
         sequences = [self._followers[request].sequence for request in lengths]
-        chunks = [Chunk(sequence, sequence.pending) for sequence in sequences]
-        is_short = all(chunk.size <= MAX_DRAFT for chunk in chunks)
+        chunks = [(sequence, sequence.pending) for sequence in sequences]
+        is_short = all(size <= MAX_DRAFT for _, size in chunks)
         steps = [self._draft.run(chunks, partial(pick, 0), repeats=is_short)]
         for chunk in chunks:
             self._pool.commit(chunk)
         for step in range(1, max(lengths.values())):
             # Stand-ins, so that no page is published with tokens that may prove wrong.
             chunks = [
-                Chunk(Sequence(own.tokens + [0] * step, own.pages, own.cached + step - 1), 1)
+                (Sequence(own.tokens + [0] * step, own.pages, own.cached + step - 1), 1)
                 for own, length in zip(sequences, lengths.values(), strict=True)
                 if length > step
             ]

@@ -3,11 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 
+from fastinf.engine.pass_input import PassInput, padded_rows
 from fastinf.hf.padding import Reader, read_by
 from fastinf.kernels.int8_cache import quantize_heads
 from fastinf.kernels.launch import Kernels
+from fastinf.kernels.transfer import upload
 from fastinf.model.adapters import AdapterSet
 from fastinf.model.batch import Integers
 from fastinf.model.cross_kv import CrossKvCache
@@ -16,21 +17,16 @@ from fastinf.model.stack import Stack
 
 
 def encode(
-    encoder: Any,
-    stack: Stack,
-    cache: PagedKvCache,
-    prompts: list[list[int]],
-    pages: Integers,
-    adapters: AdapterSet | None,
+    encoder: Any, stack: Stack, cache: PagedKvCache, inputs: PassInput, adapters: AdapterSet | None
 ) -> None:
-    """Writes every layer's keys and values of each prompt to its row of `pages`."""
-    lengths = np.array(list(map(len, prompts)))
+    """Writes every layer's keys and values of the pass's new prompts to their pages."""
+    is_new = inputs.cached == 0
+    lengths, pages = inputs.source_sizes[is_new], _source_table(cache, inputs)[is_new]
     mask = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(mask.shape, np.int64)
-    ids[mask] = np.concatenate(prompts)
+    ids = padded_rows(inputs.source_ids, lengths)
     rows, tokens = mask.nonzero()
     host = ids, mask, pages[rows, tokens >> cache.page_shift], tokens % (1 << cache.page_shift)
-    padded, real, page, slot = (torch.from_numpy(array).to(stack.device) for array in host)
+    padded, real, page, slot = (upload(array, stack.device) for array in host)
     with read_by(Reader.GENERATE):  # so padding is not computed
         states = encoder(input_ids=padded, attention_mask=real.long())[0][real][None]
     kernels, targets = Kernels(stack.device), iter(cache.views)
@@ -40,7 +36,11 @@ def encode(
             next(targets)[page, :, slot] = quantize_heads(by_token) if cache.is_int8 else by_token
 
 
-def paged_cross(cache: PagedKvCache, prompts: list[list[int]], pages: Integers) -> CrossKvCache:
+def paged_cross(cache: PagedKvCache, inputs: PassInput) -> CrossKvCache:
     """Describes the pages that `encode` has filled, for a pass of the decoder."""
-    lengths = np.array(list(map(len, prompts)))
+    lengths, pages = inputs.source_sizes, _source_table(cache, inputs)
     return CrossKvCache(cache.views, 0 * lengths, lengths, 1, pages, cache.page_shift)
+
+
+def _source_table(cache: PagedKvCache, inputs: PassInput) -> Integers:
+    return padded_rows(inputs.source_pages, -(-inputs.source_sizes >> cache.page_shift))

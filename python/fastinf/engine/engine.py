@@ -23,11 +23,12 @@ from fastinf.engine.core import EngineCore
 from fastinf.engine.drafting import Drafter, LookupDrafter, ModelDrafter
 from fastinf.engine.loop import Loop
 from fastinf.engine.outputs import Completion, Stats, Update
-from fastinf.engine.paged import PagedModel, default_budget
+from fastinf.engine.paged import PagedModel
 from fastinf.engine.parser import RequestParser, is_conversation, tokenize
 from fastinf.engine.ragged import SchedulingResult, Uid, read_uid, read_uids
 from fastinf.engine.request import Outbox
 from fastinf.engine.stream import AsyncStream, OnError, StepQueue, Stream, parse_all
+from fastinf.engine.warmup import allocate_caches, batch_tokens
 from fastinf.hf.adapters import unwrapped
 from fastinf.hf.generate import Generate
 from fastinf.hf.loading import load_model
@@ -38,8 +39,6 @@ from fastinf.kernels.weight import Quantization
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-_ASSISTANT_SHARE = 5  # a draft model takes one part in so many of the cache
-
 
 class Engine:
     """Runs many sequences at once on a causal language model, over a paged cache.
@@ -47,11 +46,14 @@ class Engine:
     `model` is a model, which is replaced in place if it is not yet, or anything that `load` takes.
     `device`, `dtype`, `quantize` and `tp_group` are as there.
 
-    The cache takes at most `cache_bytes`. Without that, it takes `cache_fraction` of a GPU's free
-    memory, or by default 2 GiB but at most half of that memory. A page holds `block_size` tokens.
+    The cache takes at most `cache_bytes`. Without that, it takes 2 GiB on a CPU, and on a GPU
+    `cache_fraction`, by default 0.9, of the memory that the largest pass leaves free. A page holds
+    `block_size` tokens. The cache keeps the model's dtype, or with ``kv_cache_dtype="int8"`` fits
+    more tokens at a small cost in accuracy.
+
     A pass computes at most `max_batch_tokens` tokens, of at most `max_sequences` sequences. By
-    default that is 768, and on a CPU fewer while streams are decoding. The cache keeps the model's
-    dtype, or with ``kv_cache_dtype="int8"`` fits more tokens at a small cost in accuracy.
+    default that is 8,192 on an H100 and 2,048 on smaller GPUs. On a CPU it is 768, and fewer while
+    streams are decoding.
 
     `adapters` maps names to the folders or hub names of LoRA adapters, for a request's `adapter`.
     Drafts come from the smaller `assistant_model`, which takes a fifth of the cache, or are up to
@@ -105,20 +107,17 @@ class Engine:
         if tokenizer is not None:
             self.tokenizer = tokenizer
         layout = int(block_size), max_sequences, kv_cache_dtype == "int8"
-        draft = None
+        self._model = PagedModel(self._module, *layout, adapters)
+        models = [self._model]
         if assistant_model is not None:
-            if cache_bytes is None and not (cache_fraction and self._module.device.type == "cuda"):
-                cache_bytes = default_budget(self._module.device, None)
-            assistant = _replaced(assistant_model, self._module.device)
-            share = cache_bytes and cache_bytes // _ASSISTANT_SHARE
-            fraction = cache_fraction and cache_fraction / _ASSISTANT_SHARE
-            draft = PagedModel(assistant, share, fraction, *layout)
-            cache_bytes = cache_bytes and share and cache_bytes - share
-        self._model = PagedModel(self._module, cache_bytes, cache_fraction, *layout, adapters)
-        drafter: Drafter | None = ModelDrafter(self._model, draft) if draft else None
+            models.append(PagedModel(_replaced(assistant_model, self._module.device), *layout))
+        max_tokens = max_batch_tokens or batch_tokens(self._model)
+        allocate_caches(models, max_tokens, cache_bytes, cache_fraction)
+        drafter: Drafter | None = ModelDrafter(*models) if assistant_model is not None else None
         if prompt_lookup_num_tokens:
             drafter = LookupDrafter(self._model, int(prompt_lookup_num_tokens))
-        self._core = EngineCore(self._model, max_batch_tokens, max_sequences, drafter)
+        smooth = max_batch_tokens is None and self._model.device.type == "cpu"
+        self._core = EngineCore(self._model, max_tokens, max_sequences, drafter, smooth=smooth)
         self._loop = Loop(self._core)
         self._steps = StepQueue(self._loop)
         self._compiler: tuple[Any, ConstraintCompiler] | None = None  # and its tokenizer

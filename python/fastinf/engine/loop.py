@@ -142,10 +142,11 @@ class Loop:
 
     def _sleep(self) -> None:
         model = self.core.model
-        try:
-            action, _ = self._inbox.get(timeout=_HEARTBEAT_SECONDS if model.leads else None)
-        except Empty:
-            action = model.check_alive
+        timeout = model.last_message + _HEARTBEAT_SECONDS - time.monotonic()
+        action: _Action = model.check_alive
+        if not model.leads or timeout > 0:  # or calls that keep coming would put it off for good
+            with suppress(Empty):
+                action, _ = self._inbox.get(timeout=timeout if model.leads else None)
         action()
 
     def _wake_readers(self) -> None:

@@ -1,37 +1,42 @@
 """Runs passes of a replaced language model over a paged KV cache."""
 
+import time
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from operator import attrgetter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastinf.engine import encoder
 from fastinf.engine.adapters import Adapters, Sources
 from fastinf.engine.pages import Chunk, PagePool
+from fastinf.engine.pass_input import PassInput
+from fastinf.engine.weight_guard import WeightGuard
 from fastinf.errors import Unsupported
-from fastinf.hf.language import LanguageModel, language_model
+from fastinf.hf.language import LanguageModel, ShellGuard, language_model
 from fastinf.hf.selfcheck import run_probes
 from fastinf.kernels.int8_cache import MAX_HEAD_DIM
-from fastinf.kernels.operands import sequence_table
-from fastinf.model.batch import Batch, Integers
+from fastinf.model.batch import Batch
 from fastinf.model.kv_cache import KvCacheSpec, PagedKvCache
+from fastinf.model.recordings import Recording, RecordingCache
 from fastinf.model.recurrent_state import RecurrentStates, StateSpec
 from fastinf.model.runner import Runner
 from fastinf.model.speculation import PassCost
+from fastinf.model.weights import Linear
 from fastinf.parallel.group import TPGroup
+from fastinf.policies.composites import Finish
 from fastinf.probes.tables import int8_cache_probes
 
-DEFAULT_CACHE_BYTES = 2 << 30
-
 _UNLIMITED = 1 << 60  # positions
-_SAMPLES = 64  # values read from each parameter to notice that it has been written
 
 _START_TOKENS = 2  # the most that come before an encoder-decoder's answer
+
+_NO_PASS = PassInput()
 
 Result = TypeVar("Result")
 
@@ -49,23 +54,29 @@ class _Layout(NamedTuple):
     encoder_positions: int | None  # None without an encoder
 
 
-class _PassInput(NamedTuple):
-    """A pass in plain lists, which the first rank can send to the others."""
+@dataclass
+class _Weights:
+    """All that an engine has of the model's weights. It lasts only as long as their runner."""
 
-    ids: list[int]
-    cached: list[int]  # this and the next two have an item for each sequence
-    sizes: list[int]
-    pages: list[list[int]]
-    slots: list[int]  # empty without recurrent states
-    sources: list[list[int]]  # these two are empty without an encoder
-    source_pages: list[list[int]]
-    adapters: list[str | None]
-    logits_indices: list[int] | None
-    repeats: bool  # passes of this shape will recur, although some sequence has several tokens
+    guard: WeightGuard
+    shell: ShellGuard
+    head: Linear
+    finish: Finish
+
+
+class _Command(IntEnum):
+    """What the first rank has the others do. Some integers and a `PassInput` go with it."""
+
+    RUN = 0  # whether the pass repeats, and how many of its ids follow on the device
+    COPY = 1  # each source page and its target
+    PING = 2
+    STOP = 3
 
 
 class PagedModel:
     """A model, its KV cache and the cache's page pool. Call `changed` before each pass.
+
+    It has neither cache nor pool until `allocate`, so that passes can first be measured.
 
     Under tensor parallelism the ranks run in lockstep, each with the same calls, unless the first
     `leads`. It then sends the others each pass to run, and they `follow`.
@@ -74,8 +85,6 @@ class PagedModel:
     def __init__(
         self,
         model: Any,
-        cache_bytes: int | None,
-        cache_fraction: float | None,
         page_size: int,
         max_sequences: int,
         int8_cache: bool,
@@ -91,41 +100,64 @@ class PagedModel:
             raise Unsupported("fastinf.Engine cannot run a head with more tokens than embeddings")
 
         self.adapters = Adapters(model, found, adapters or {})
-        specs = _as_int8(runner) if int8_cache else layout.cache_specs
-        groups = len(runner.stack.page_groups)
-        block_bytes = groups * PagedKvCache.page_bytes(specs, page_size)
-        state_bytes = sum(spec.nbytes for spec in layout.state_specs)
-        if cache_bytes is None:
-            usable = max_sequences * (
-                -(-layout.positions // page_size) * block_bytes + 2 * state_bytes
-            )
-            cache_bytes = min(default_budget(self.device, cache_fraction), usable)
-        # Recurrent states take up to half of the budget.
-        slots = state_bytes and min(max(cache_bytes // 2 // state_bytes, 1), max_sequences)
-        blocks = max(cache_bytes - slots * state_bytes, 0) // block_bytes
+        self._specs = _as_int8(runner) if int8_cache else layout.cache_specs
+        self.page_size, self.max_sequences = page_size, max_sequences
+        self.groups, self.positions = len(runner.stack.page_groups), layout.positions
+        self._block_bytes = self.groups * PagedKvCache.page_bytes(self._specs, page_size)
+        self._state_bytes = sum(spec.nbytes for spec in layout.state_specs)
+        self.kv_token_bytes = self._block_bytes // page_size
+        self.token_bytes = self.kv_token_bytes + runner.stack.activation_bytes  # in a pass
+        self.has_encoder = layout.encoder_positions is not None
+        self._positions = layout.positions + (layout.encoder_positions or 0)
+        # The stream that allocates the cache, on which the loop runs, and the last to have used it.
+        self._own_stream = self._stream = self.current_stream()
+        # Whether a pass is launched before the last one's tokens are read.
+        self.overlaps, self.max_recorded = runner.asynchronous, runner.max_recorded
+        self.leads = False
+        self.last_message = time.monotonic()  # to the ranks that follow
+        self._rank_failure: BaseException | None = None
+        self._remember(found)
+
+    @property
+    def usable_bytes(self) -> int:
+        """The size of a cache that holds the most sequences at their longest."""
+        blocks = -(-self.positions // self.page_size)
+        return self.max_sequences * (blocks * self._block_bytes + 2 * self._state_bytes)
+
+    @property
+    def recordings(self) -> RecordingCache:
+        return self._live_runner().recordings_for(self)
+
+    def allocate(self, cache_bytes: int) -> None:
+        """Makes the cache and its pool. Recurrent states take up to half of the bytes."""
+        state_bytes = self._state_bytes
+        slots = state_bytes and min(max(cache_bytes // 2 // state_bytes, 1), self.max_sequences)
+        blocks = max(cache_bytes - slots * state_bytes, 0) // self._block_bytes
         if self.tp_group:  # ranks may differ in heads and in memory, so take the smallest counts
-            blocks, slots = (-n for n in self.tp_group.maximum([-blocks, -slots], self.device))
+            blocks, slots = (-n for n in self.tp_group.maximum([-blocks, -slots]))
         if not blocks:
             raise ValueError(
                 f"a cache of {cache_bytes:,} bytes holds no page: one takes "
-                f"{block_bytes + state_bytes:,} here, so raise cache_bytes"
+                f"{self._block_bytes + state_bytes:,} here, so raise cache_bytes"
             )
-        self._cache = PagedKvCache(specs, blocks * groups, page_size.bit_length() - 1, self.device)
-        if slots:
-            self._cache.states = RecurrentStates.allocate(layout.state_specs, slots, self.device)
-        self.pool = PagePool(blocks, page_size, self._cache.groups, slots)
-        self.has_encoder = layout.encoder_positions is not None
-        self._positions = layout.positions + (layout.encoder_positions or 0)
+        self._cache = self.new_cache(blocks, slots)
+        self.pool = PagePool(blocks, self.page_size, self._cache.groups, slots)
         # A prompt of an encoder's has pages of its own, of which the last may be nearly empty.
-        self.max_context = min(self._positions, (blocks - self.has_encoder) * page_size)
-        # The stream that allocated the cache, on which the loop runs, and the last to have used it.
-        self._own_stream = self._stream = self.current_stream()
-        # Whether a pass is launched before the last one's tokens are read. Ranks wait for each
-        # other's inputs at each pass, so they would gain nothing.
-        self.overlaps = runner.asynchronous and not self.tp_group
-        self.leads = False
-        self._rank_failure: BaseException | None = None
-        self._remember(found)
+        self.max_context = min(self._positions, (blocks - self.has_encoder) * self.page_size)
+
+    def new_cache(self, blocks: int, slots: int) -> PagedKvCache:
+        """Returns a cache of so many blocks and, if the model has recurrent states, slots."""
+        shift = self.page_size.bit_length() - 1
+        cache = PagedKvCache(self._specs, blocks * self.groups, shift, self.device)
+        if specs := self._layout.state_specs:
+            cache.states = RecurrentStates.allocate(specs, slots, self.device)
+        return cache
+
+    def record_ahead(self, inputs: PassInput, cache: PagedKvCache) -> Recording:
+        """Returns a recording of the pass's bucket, as `Runner.record_ahead` does."""
+        runner = self._live_runner()
+        head = self._weights[runner].head
+        return runner.record_ahead(self._batch(inputs, cache), cache, head, self.recordings)
 
     @property
     def lockstep_group(self) -> TPGroup | None:
@@ -135,7 +167,7 @@ class PagedModel:
     def together(self) -> AbstractContextManager[None]:
         """Returns a context in which input that one rank refuses is an error on all."""
         group = self.lockstep_group
-        return group.together(self.device) if group else nullcontext()
+        return group.together() if group else nullcontext()
 
     def current_stream(self) -> torch.cuda.Stream | None:
         return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else None
@@ -170,18 +202,24 @@ class PagedModel:
     def changed(self, *, thorough: bool) -> bool:
         """Tells whether the weights have changed since the last call, so the cache is stale.
 
-        A write through `.data` does not bump a parameter's version. `thorough` catches those too,
-        by comparing a sample of the values, which waits for the device.
+        `thorough` is as in `WeightGuard.changed`. Gradients must be off.
         """
+        if self._is_as_it_was(thorough=thorough):
+            return False
         found = self._find()
-        same = found.runner is self._runner() and len(found.head.weight) == self.outputs
-        if not same and _layout_of(found) != self._layout:
-            raise Unsupported(
-                "the model has another dtype, device or size than when this Engine was made: "
-                "make a new Engine"
-            )
-        same = same and self._read_versions() == self._versions and self.adapters.are_current(found)
-        if same and (not thorough or self._read_sample() == self._sample):
+        weights = self._weights.get(found.runner)
+        if not weights or len(found.head.weight) != self.outputs:
+            if _layout_of(found) != self._layout:
+                raise Unsupported(
+                    "the model has another dtype, device or size than when this Engine was made: "
+                    "make a new Engine"
+                )
+        elif self.adapters.are_current(found.adapters) and not weights.guard.changed(
+            thorough=thorough
+        ):
+            # A new head leaves the cache as good as it was.
+            weights.head, weights.finish = found.head, found.finish
+            weights.shell = ShellGuard(self._model)
             return False
         self._remember(found)
         return True
@@ -198,23 +236,19 @@ class PagedModel:
         """Runs a pass, and returns `read` of its logits, which it must not keep.
 
         They are those of each chunk's last token, or of the tokens at `logits_indices`.
-        `device_ids` replace the first ids. A pass that `repeats` is recorded, if it is short.
+        `device_ids` replace the first ids. A decode step, or a pass that `repeats`, is recorded at
+        once, and any other when its shape recurs.
         """
-        inputs = _PassInput([], [], [], [], [], [], [], [], logits_indices, repeats)
-        for sequence, size in chunks:
-            inputs.ids.extend(sequence.tokens[sequence.cached : sequence.cached + size])
-            inputs.cached.append(sequence.cached)
-            inputs.sizes.append(size)
-            inputs.adapters.append(sequence.adapter)
-            inputs.pages.append(sequence.pages)
-            if sequence.slot is not None:
-                inputs.slots.append(sequence.slot)
-            if sequence.source:
-                inputs.sources.append(sequence.source)
-                inputs.source_pages.append(sequence.source_pages)
-        self._send("run", inputs)
+        inputs = PassInput.of(chunks, logits_indices)
+        if self.adapters.set:
+            names = [sequence.adapter for sequence, _ in chunks]
+            inputs = inputs._replace(adapters=self.adapters.indices(names))
+        repeats = repeats or len(inputs.ids) == len(chunks)
+        self._send(_Command.RUN, [repeats, 0 if device_ids is None else len(device_ids)], inputs)
         try:
-            return self._run(inputs, read, device_ids)
+            if self.leads and self.tp_group and device_ids is not None:
+                self.tp_group.broadcast(device_ids)
+            return self._run(inputs, read, device_ids, repeats, compare=not self.leads)
         except BaseException as error:
             if self.leads:  # the others may be waiting anywhere in the pass
                 self._rank_failure = error
@@ -223,60 +257,91 @@ class PagedModel:
     def copy_pages(self, pairs: list[tuple[int, int]]) -> None:
         """Copies each (source, target) page."""
         if pairs:
-            self._send("copy", pairs)
+            self._send(_Command.COPY, [page for pair in pairs for page in pair])
             self._take_cache()
             for source, target in pairs:
                 self._cache.buffer[:, target] = self._cache.buffer[:, source]
 
     def check_alive(self) -> None:
         """Raises if the GPU has faulted, or a rank that follows has died."""
-        self._send("ping")
+        self._send(_Command.PING)
         if self._stream is not None:
             self._stream.synchronize()
 
     def follow(self) -> None:
         """Does what the first rank sends, until it calls `dismiss_followers`."""
         assert self.tp_group
-        while (message := self.tp_group.all_gather(None)[0])[0] != "stop":
-            if message[0] == "run":
-                self._run(_PassInput(*message[1]), lambda _: None, None)
-            elif message[0] == "copy":
-                self.copy_pages(message[1])
+        while True:
+            header, *arrays = self.tp_group.broadcast_arrays([_NO_PASS.ids, *_NO_PASS])
+            match header.tolist():
+                case [_Command.RUN, repeats, carried]:
+                    ids = None
+                    if carried:
+                        ids = torch.empty(carried, dtype=torch.int64, device=self.device)
+                        self.tp_group.broadcast(ids)
+                    self._run(PassInput(*arrays), lambda _: None, ids, repeats, compare=False)
+                case [_Command.COPY, *pages]:
+                    self.copy_pages(list(zip(pages[::2], pages[1::2], strict=True)))
+                case [_Command.STOP]:
+                    return
 
     def dismiss_followers(self) -> None:
-        self._send("stop")
+        self._send(_Command.STOP)
 
-    def _send(self, *message: Any) -> None:
+    def _send(
+        self, command: _Command, values: Sequence[int] = (), inputs: PassInput = _NO_PASS
+    ) -> None:
         if self._rank_failure:
             raise self._rank_failure
         if self.leads and self.tp_group:
+            self.last_message = time.monotonic()
             try:
-                self.tp_group.all_gather(message)
+                self.tp_group.broadcast_arrays([np.array([command, *values]), *inputs])
             except RuntimeError as error:
                 self._rank_failure = error
                 raise
 
     def _run(
-        self, inputs: _PassInput, read: Callable[[Tensor], Result], device_ids: Tensor | None
+        self,
+        inputs: PassInput,
+        read: Callable[[Tensor], Result],
+        device_ids: Tensor | None,
+        repeats: bool,
+        *,
+        compare: bool,
     ) -> Result:
-        runner = self._runner()
-        assert runner is not None
-        head, finish = self._head_of(runner)
+        """With `compare`, tensor-parallel ranks first check that they have planned alike."""
+        runner, cache = self._live_runner(), self._cache
+        weights = self._weights[runner]
         self._take_cache()
-        batch = _pack(inputs, self.pool.groups, device_ids)
-        self.adapters.apply(batch, inputs.adapters)
-        if inputs.sources:
-            pages = _table(inputs.source_pages)
-            if new := [row for row, cached in enumerate(inputs.cached) if not cached]:
-                module, prompts = self._model.get_encoder(), [inputs.sources[row] for row in new]
-                encoder.encode(
-                    module, runner.stack, self._cache, prompts, pages[new], batch.adapters
-                )
-            batch.cross = encoder.paged_cross(self._cache, inputs.sources, pages)
-        with runner.logits(batch, self._cache, head, repeats=inputs.repeats) as logits:
-            result = read(finish(logits))
+        batch = self._batch(inputs, cache)
+        batch.device_ids = device_ids
+        with runner.turn:
+            if compare:
+                runner.expect_same(batch)
+            if len(inputs.source_ids):
+                module = self._model.get_encoder()
+                encoder.encode(module, runner.stack, cache, inputs, batch.adapters)
+            recordings = runner.recordings_for(self)
+            with runner.step(
+                batch, cache, weights.head, repeats=repeats, recordings=recordings
+            ) as step:
+                result = read(weights.finish(step.run()))
         self._backbone.count_fused(1)
         return result
+
+    def _batch(self, inputs: PassInput, cache: PagedKvCache) -> Batch:
+        batch = inputs.batch(self.groups)
+        if len(inputs.adapters):
+            batch.adapters, batch.adapter_indices = self.adapters.set, inputs.adapters
+        if self.has_encoder:
+            batch.cross = encoder.paged_cross(cache, inputs)
+        return batch
+
+    def _live_runner(self) -> Runner:
+        runner = self._runner()
+        assert runner is not None
+        return runner
 
     def _take_cache(self) -> None:
         """Makes the current stream wait for the last one that used the cache."""
@@ -285,6 +350,20 @@ class PagedModel:
             stream.wait_stream(self._stream)
             self._cache.buffer.record_stream(stream)
             self._stream = stream
+
+    def _is_as_it_was(self, *, thorough: bool) -> bool:
+        """The quick part of `changed`, which is enough while nothing has been touched."""
+        with suppress(Unsupported):  # which `_find` will explain
+            fused = self._backbone.fused_forward()
+            weights = self._weights.get(fused.runner)
+            return (
+                weights is not None
+                and not self.has_encoder  # which has a guard of its own
+                and weights.shell.is_untouched()
+                and self.adapters.are_current(fused.adapters)
+                and not weights.guard.changed(thorough=thorough)
+            )
+        return False
 
     def _find(self) -> LanguageModel:
         try:
@@ -299,24 +378,11 @@ class PagedModel:
     def _remember(self, found: LanguageModel) -> None:
         # A strong reference to the runner would keep the old weights of a model that has moved.
         self._backbone, self._runner = found.backbone, weakref.ref(found.runner)
-        self._head_of, self.cost = found.head_of, PassCost.of(found.runner, found.head)
+        guards = WeightGuard(found.backbone.module, self.device), ShellGuard(self._model)
+        weights = _Weights(*guards, found.head, found.finish)
+        self._weights = weakref.WeakKeyDictionary({found.runner: weights})
+        self.cost = PassCost.of(found.runner, found.head)
         self.adapters.follow(found)
-        # Parameters of other types are quantised, and cannot be written.
-        self._plain = [p for p in found.backbone.module.parameters() if type(p) is nn.Parameter]
-        self._counted = [p for p in self._plain if not p.is_inference()]
-        self._versions, self._sample = self._read_versions(), self._read_sample()
-
-    def _read_versions(self) -> list[int]:
-        return list(map(attrgetter("_version"), self._counted))
-
-    @torch.no_grad()
-    def _read_sample(self) -> bytes:
-        parts = [torch.empty(0, device=self.device)]
-        for parameter in self._plain:
-            # An odd step, so as not to stay in one column.
-            step = parameter.numel() // _SAMPLES | 1
-            parts.append(parameter.as_strided((parameter.numel() // step,), (step,)))
-        return torch.cat(parts).cpu().numpy().tobytes()
 
 
 def _as_int8(runner: Runner) -> list[KvCacheSpec]:
@@ -349,36 +415,4 @@ def _layout_of(found: LanguageModel) -> _Layout:
         len(found.head.weight),
         min(filter(None, limits), default=_UNLIMITED),
         found.encoder and (found.encoder.fused_forward().runner.stack.max_positions or _UNLIMITED),
-    )
-
-
-def default_budget(device: torch.device, fraction: float | None) -> int:
-    if device.type != "cuda":
-        return DEFAULT_CACHE_BYTES
-    spare = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + spare
-    return int(fraction * free) if fraction else min(DEFAULT_CACHE_BYTES, free // 2)
-
-
-def _table(rows: list[list[int]]) -> Integers:
-    table = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for row, pages in enumerate(rows):
-        table[row, : len(pages)] = pages
-    return table
-
-
-def _pack(inputs: _PassInput, groups: int, device_ids: Tensor | None) -> Batch:
-    table = _table(inputs.pages)
-    cached, rows = np.array(inputs.cached), np.array(inputs.sizes)
-    sequences = sequence_table(rows, cached)
-    return Batch(
-        sequences,
-        max_rows=int(rows.max()),
-        max_position=int((cached + rows).max()) - 1,
-        positions=np.arange(len(inputs.ids)) + np.repeat(cached - sequences[:, 0], rows),
-        ids=np.array(inputs.ids),
-        page_tables=table.clip(0).reshape(len(table), -1, groups).transpose(2, 0, 1),
-        state_slots=np.array(inputs.slots),
-        logits_indices=np.array(inputs.logits_indices) if inputs.logits_indices else None,
-        device_ids=device_ids,
     )

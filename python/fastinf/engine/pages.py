@@ -4,9 +4,9 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 from operator import lt
-from typing import NamedTuple
 
 from fastinf.model.kv_cache import KvCacheSpec
 
@@ -18,7 +18,8 @@ _Key = tuple[bytes, int]  # a digest of the adapter and the tokens to a page's e
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)  # [blocks, groups], flattened
+    # [blocks, groups], flattened. An array, so that a pass copies it without reading each item.
+    pages: "array[int]" = field(default_factory=partial(array, "q"))
     cached: int = 0  # the number of leading tokens that have been computed
     trimmed: int = 0  # what `cached` was when pages were last freed behind the windows
     digests: list[bytes] = field(default_factory=list)  # of its first full blocks
@@ -32,11 +33,8 @@ class Sequence:
         return len(self.tokens) - self.cached
 
 
-class Chunk(NamedTuple):
-    """A sequence's part in a pass: the next `size` of its pending tokens."""
-
-    sequence: Sequence
-    size: int
+# A sequence's part in a pass: so many of its pending tokens. A step makes hundreds of these.
+Chunk = tuple[Sequence, int]
 
 
 class PagePool:
@@ -52,7 +50,7 @@ class PagePool:
     def __init__(self, count: int, size: int, groups: list[KvCacheSpec], slots: int = 0) -> None:
         self.slots, self._free_slots = slots, list(reversed(range(slots)))
         self.count, self.size, self.groups = count, size, len(groups)
-        self._specs = groups
+        self._specs, self._has_windows = groups, any(spec.window for spec in groups)
         self._holders: dict[int, int] = {}  # reference counts
         self._blank: list[int] = []
         self._touched = 0  # later pages have never been used, and on a CPU take no memory
@@ -110,7 +108,7 @@ class PagePool:
     def reserve(self, matches: dict[Sequence, list[int]]) -> None:
         """Gives each sequence its matching pages, and blank ones for the rest of its tokens."""
         for sequence, pages in matches.items():  # all first, or a blank page might evict one
-            sequence.pages += map(self._hold, pages)
+            sequence.pages.extend(map(self._hold, pages))
             sequence.cached += len(pages) // self.groups * self.size
         for sequence in matches:
             if self.slots and sequence.slot is None:
@@ -138,25 +136,13 @@ class PagePool:
 
     def commit(self, chunk: Chunk) -> None:
         """Publishes the pages that the chunk's pass filled, and frees those behind a window."""
-        sequence, pages = chunk.sequence, chunk.sequence.pages
+        sequence, size = chunk
         first = sequence.cached // self.size
-        sequence.cached += chunk.size
-        full = sequence.cached // self.size if self._shares(sequence) else 0
-        for index in range(first * self.groups, full * self.groups):
-            block, group = divmod(index, self.groups)
-            own, key = pages[index], (self._digest(sequence, block), group)
-            published = self._pages.setdefault(key, own)
-            if published == own:
-                self._keys[own] = key
-            else:
-                pages[index] = self._hold(published)
-                self._release(own)
-        spans = map(range, *map(self._first_blocks, (sequence.trimmed, sequence.cached)))
-        for group, blocks in enumerate(spans):
-            for block in blocks:
-                self._release(pages[block * self.groups + group])
-                pages[block * self.groups + group] = NO_PAGE
-        sequence.trimmed = sequence.cached
+        sequence.cached += size
+        if sequence.cached // self.size > first and self._shares(sequence):
+            self._publish(sequence, first)
+        if self._has_windows:
+            self._trim(sequence)
 
     def rewind(self, sequence: Sequence, cached: int = 0) -> None:
         """Frees pages back to token `cached`, which is 0 or where the last commit ended."""
@@ -178,6 +164,28 @@ class PagePool:
         """Empties the prefix cache of its idle pages."""
         while self._idle:
             self._blank.append(self._evict())
+
+    def _publish(self, sequence: Sequence, first: int) -> None:
+        """Enters the full pages from block `first` on in the prefix cache, or takes its copies."""
+        pages = sequence.pages
+        for index in range(first * self.groups, sequence.cached // self.size * self.groups):
+            block, group = divmod(index, self.groups)
+            own, key = pages[index], (self._digest(sequence, block), group)
+            published = self._pages.setdefault(key, own)
+            if published == own:
+                self._keys[own] = key
+            else:
+                pages[index] = self._hold(published)
+                self._release(own)
+
+    def _trim(self, sequence: Sequence) -> None:
+        """Frees the pages that the sliding windows have left behind."""
+        spans = map(range, *map(self._first_blocks, (sequence.trimmed, sequence.cached)))
+        for group, blocks in enumerate(spans):
+            for block in blocks:
+                self._release(sequence.pages[block * self.groups + group])
+                sequence.pages[block * self.groups + group] = NO_PAGE
+        sequence.trimmed = sequence.cached
 
     def _free_past(self, sequence: Sequence, tokens: int) -> None:
         # From the end, so that a prefix is evicted after the pages that continue it.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastinf.engine import checks
 from fastinf.engine.paged import PagedModel
-from fastinf.engine.pages import Chunk, Sequence
+from fastinf.engine.pages import Sequence
 
 Uid = int | str
 
@@ -74,11 +74,9 @@ class Ragged:
             matches = {sequence: self._pool.match(sequence) for sequence in sequences}
             self._check_pages(self._pool.cost(matches), sequences)
             self._pool.reserve(matches)
-            order = sorted(range(len(uids)), key=lambda row: sequences[row].pending > 1)
-            chunks = [Chunk(sequences[row], sequences[row].pending) for row in order]
-            unsort = torch.tensor(order).argsort().to(self._model.device, non_blocking=True)
+            chunks = [(sequence, sequence.pending) for sequence in sequences]
             has_begun = True
-            logits = self._model.run(chunks, lambda lent: lent.index_select(0, unsort))
+            logits = self._model.run(chunks, _copy)
             confirm()
         except BaseException:
             for sequence, length, start in zip(sequences, lengths, starts, strict=True):
@@ -182,6 +180,10 @@ def read_uids(uids: Any) -> list[Uid]:
     if len(set(found)) < len(found):
         raise ValueError(f"uid {Counter(found).most_common(1)[0][0]!r} is twice in one pass")
     return found
+
+
+def _copy(logits: Tensor) -> Tensor:
+    return logits.clone(memory_format=torch.contiguous_format)
 
 
 def _one_each(uids: list[Uid], values: Iterable[Any], name: str) -> list[Any]:

@@ -85,13 +85,18 @@ class Request:
     def accept(self, token: int, logprobs: Logprobs | None) -> Update:
         """Appends the token, and returns its update. Raises if the sampler found no token."""
         is_complete = self.sampler.accept(token)
-        self.sequence.tokens[self._start + self.generated :] = [token]
+        self.sequence.tokens[self._start + self.generated :] = (token,)
         self.generated += 1
         if logprobs and self._logprobs is not None:
             self._logprobs.append(logprobs)
         is_end = token in (self.params.eos_token_id if is_complete else self._ends)
-        text, at_stop = ("", False) if is_end else self._text_of(token)
-        stopped = is_end or at_stop or is_complete
+        text = self._detokenizer.add(token) if self._detokenizer and not is_end else ""
+        stopped = is_end or is_complete
+        if self._stops and self._detokenizer and not is_end:
+            special = "" if text else self._detokenizer.special_text(token)
+            may_stop = self.generated >= self.params.min_new_tokens
+            text, at_stop = self._stops.add(text or special, may_stop=may_stop, hidden=not text)
+            stopped |= at_stop
         last = stopped or self.generated == self.limit
         if last and self._stops:
             text += self._stops.held
@@ -102,17 +107,6 @@ class Request:
     def empty_answer(self) -> Update:
         """Returns the only update of a request for no new tokens."""
         return Update(self.index, None, "", self._completion(False), self.sample, None, self.prompt)
-
-    def _text_of(self, token: int) -> tuple[str, bool]:
-        """Returns the text that can be shown after the token, and whether a stop string ends it."""
-        if not self._detokenizer:
-            return "", False
-        text = self._detokenizer.add(token)
-        if not self._stops:
-            return text, False
-        special = "" if text else self._detokenizer.special_text(token)
-        may_stop = self.generated >= self.params.min_new_tokens
-        return self._stops.add(text or special, may_stop=may_stop, hidden=not text)
 
     def _completion(self, stopped: bool) -> Completion:
         text, tokens = "".join(self._texts), self.sequence.tokens[self._start :]

@@ -20,7 +20,7 @@ _QUIET_CHUNK = 256
 # While the oldest request waits for pages, this many younger ones may start ahead of it.
 _MAX_OVERTAKES = 16
 # The most logits that a pass computes for prompts' log-probabilities.
-_MAX_SCORED_LOGITS = 1 << 25
+MAX_SCORED_LOGITS = 1 << 25
 
 Plan = dict[Request, int]  # the tokens of each request in a pass
 
@@ -60,7 +60,7 @@ class Scheduler:
     ) -> None:
         self._model, self._pool, self._stats = model, model.pool, stats
         self._max_tokens, self._smooth = max_tokens, smooth
-        self._max_scored = max(_MAX_SCORED_LOGITS // model.outputs, 1)
+        self._max_scored = max(MAX_SCORED_LOGITS // model.outputs, 1)
         self.max_running = min(max_sequences, max_tokens)
         self.running: dict[Request, None] = {}
         self.waiting = _Queue()
@@ -106,14 +106,21 @@ class Scheduler:
             if request in self.running:
                 self._pool.reserve({request.sequence: []})
         plan = {request: 1 for request in self.running if request.sequence.pending == 1}
-        begun = [request for request in self.running if request.sequence.pending > 1]
+        begun = []
+        if len(plan) < len(self.running):
+            begun = [r for r in self.running if r not in plan and r.sequence.pending > 1]
         if begun or self.waiting:
             self._plan_prompts(plan, begun)
         return plan
 
     def _growing(self) -> list[Request]:
         """Returns the running requests whose next token needs a new page."""
-        return [request for request in self.running if self._pool.lacking(request.sequence) > 0]
+        groups, size = self._pool.groups, self._pool.size
+        return [
+            request
+            for request in self.running
+            if len(request.sequence.tokens) * groups > len(request.sequence.pages) * size
+        ]
 
     def _plan_prompts(self, plan: Plan, begun: list[Request]) -> None:
         """Gives half of the budget to the oldest prompt, and the rest to the shortest first."""

@@ -11,6 +11,8 @@ from functools import partial
 from itertools import compress, islice
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
+
 from fastinf.engine.errors import ContextLengthError
 
 SURROGATE = re.compile("[\ud800-\udfff]")
@@ -69,6 +71,8 @@ class Detokenizer:
             self._decode_all = partial(
                 tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False
             )
+        # A byte-level tokenizer's text is its tokens' bytes, whatever their neighbours are.
+        self._is_bytes = isinstance(getattr(native, "decoder", None), ByteLevel)
         self._decode = partial(self._decode_all, skip_special_tokens=skip_special)
         self._window = self._last_characters(prompt)
         self._context = len(self._window)  # leading tokens of the window whose text has been given
@@ -76,6 +80,11 @@ class Detokenizer:
 
     def add(self, token: int) -> str:
         """Returns the text that the token adds, which is empty inside a character."""
+        if self._is_bytes and self._context == len(self._window):  # so no character is incomplete
+            text = self._decode([token])
+            if text and _INCOMPLETE not in text:
+                self._window, self._context, self._given = [token], 1, len(text)
+                return text
         window = [*self._window, token]
         text = self._decode(window)
         whole = text.rstrip(_INCOMPLETE)

@@ -74,7 +74,7 @@ class Backbone(Override):
             return self._compiled(*args, **kwargs)
         with self.together():
             try:
-                output = self._run(args, kwargs)
+                output = self.fused_forward().run(args, kwargs, self.skip_padding)
             except Unsupported as obstacle:
                 self.fall_back(str(obstacle))
             else:
@@ -82,34 +82,9 @@ class Backbone(Override):
                 return output
         return self.stock(*args, **kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a call fused. On a GPU, an encoder's pass starts before most of the guard's checks.
-
-        Such a pass has no side effects, so its result is dropped if the model has changed.
-        """
-        guard, fused = self._state or (None, None)
-        if (
-            guard
-            and isinstance(fused, FusedForward)
-            and fused.may_run_ahead
-            and not guard.has_moved()
-        ):
-            check_tracing()
-            try:
-                guard.check()
-                check_modes(fused.runner.device)
-                output = fused.run(args, kwargs, self.skip_padding)
-            except Exception:
-                if not guard.changed():
-                    raise
-            else:
-                if not guard.changed():
-                    return output
-        return self.fused_forward().run(args, kwargs, self.skip_padding)
-
     def together(self) -> AbstractContextManager[None]:
         """Returns a context in which one rank's error, before its pass starts, fails every rank."""
-        return self.tp_group.together(self.module.device) if self.tp_group else nullcontext()
+        return self.tp_group.together() if self.tp_group else nullcontext()
 
     def _compiled(self, *args: Any, **kwargs: Any) -> Any:
         if self.tp_group:

@@ -10,6 +10,7 @@ The layers that hold a recurrent state are the exception: recurrent_cache.py has
 """
 
 import weakref
+from copy import copy
 from operator import is_
 from typing import Any
 
@@ -36,10 +37,17 @@ class CacheAdapter:
         self._state_specs = runner.stack.state_specs
         cached = (part for part in runner.stack.sublayers if part.cache_spec or part.state_spec)
         self._is_recurrent = [part.state_spec is not None for part in cached]  # for each layer
+        self._blank: Any = None
 
     def empty(self, config: Any) -> Any:
         """Returns the cache that stock makes for a call that brings none."""
-        return DynamicCache(config=config)
+        if self._state_specs:  # whose layers hold containers, which a copy would share
+            return DynamicCache(config=config)
+        if self._blank is None:  # reading a config takes as long as the rest of a short prompt
+            self._blank = DynamicCache(config=config)
+        cache = copy(self._blank)
+        cache.layers = list(map(copy, cache.layers))
+        return cache
 
     def length(self, cache: Any) -> int:
         """Returns the slots in use, or raises `Unsupported` if the kernels cannot continue it."""

@@ -52,7 +52,7 @@ class EncoderDecoderAdapter(CacheAdapter):
         starts, stops = real_slots(self._runner, batch, arguments)
         runner, states = self._runner, arguments["encoder_hidden_states"]
         if runner.tp_group:
-            runner.tp_group.expect_same("inputs", starts.tobytes() + stops.tobytes(), runner.device)
+            runner.tp_group.expect_same("inputs", starts.tobytes() + stops.tobytes())
             runner.tp_group.expect_close("inputs", states)
 
         tensors = self._cached_cross(cache, batch, states.size(1))

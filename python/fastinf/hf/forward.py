@@ -76,11 +76,6 @@ class FusedForward:
         tie = getattr(config, "tie_last_hidden_states", None)
         self._ties_last_state = policy.final_norm_in_states if tie is None else tie
 
-    @property
-    def may_run_ahead(self) -> bool:
-        """Whether a call returns before its pass has ended, and affects no cache or other rank."""
-        return self.runner.asynchronous and self.policy.encoder and not self.runner.tp_group
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Runs a call of the self-check, which skips a decoder's padding as that is on the left."""
         return self.run(args, kwargs, skip_padding=not self.policy.encoder)
@@ -123,9 +118,9 @@ class FusedForward:
             batch.logits_indices = batch.sequences[:, :2].sum(1) - 1
         batch.cross, batch.multimodal = cross, _multimodal(batch, indices, images, layer_inputs)
         batch.adapters = adapters
-        flat_embeds = None if embeds is None else embeds.flatten(0, 1)
+        batch.embeds = None if embeds is None else embeds.flatten(0, 1)
         with self.runner.turn:
-            hidden = self.runner.forward(batch, size, kv_cache, flat_embeds, states)
+            hidden = self.runner.forward(batch, size, kv_cache, states)
 
         found: dict[str, Any] = self.policy.outputs(hidden, arguments)
         if states:

@@ -1,12 +1,13 @@
 """Notices, in microseconds, what a user has done to a model since the last call.
 
-Everything is kept in flat lists, which `map` checks without running any Python.
+Most calls end at a native fingerprint, which says that nothing has been touched. Only after a touch
+does the guard ask whether it matters, on flat lists that `map` checks without running any Python.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, repeat
-from operator import attrgetter, contains, getitem, is_, itemgetter
-from typing import Any
+from itertools import chain
+from operator import attrgetter, getitem, is_, itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
 from fastinf.errors import Unsupported
+from fastinf.hf.fingerprint import Fingerprint, has_fingerprint, nested
 from fastinf.policies.blueprint import settings_of, shadows_of
 from fastinf.policies.lora import SWITCHES, is_lora
 from fastinf.policies.rope import rewritten_by_stock
@@ -49,6 +51,16 @@ class _Entries:
         return map(getitem, self._tables, self._keys)
 
 
+class _Survey(NamedTuple):
+    """What holds of a backbone for as long as the fingerprint matches."""
+
+    fingerprint: Fingerprint
+    is_training: bool
+    # The backbone's own hooks and wrappers run around the fused forward as around any other.
+    has_wrapped_layer: bool
+    hooked_layers: list[dict[str, Any]]  # their `vars`
+
+
 class ModelGuard:
     """A snapshot of a backbone: its modules, their classes and settings, tensors and configs."""
 
@@ -63,8 +75,9 @@ class ModelGuard:
         self._tables: list[Mapping[str, Any]] = []
         for module in self._modules:
             self._note_module(module)
+        self._forwards = _Entries()
         for base in {base for cls in set(self._classes) for base in cls.__mro__}:
-            self._objects.add(vars(base), vars(base).keys() & {"forward"})
+            self._forwards.add(vars(base), vars(base).keys() & {"forward"})
         self._table_sizes = list(map(len, self._tables))
         self._plain.values = _copied(self._plain.values)
 
@@ -72,6 +85,7 @@ class ModelGuard:
         self._configs = [vars(value) for value in objects if isinstance(value, PreTrainedConfig)]
         self._options = _copied(self._configs)
         self._note_tensors([value for value in objects if isinstance(value, Tensor)])
+        self._survey = self._take_survey()
 
     def _note_module(self, module: nn.Module) -> None:
         attributes, ignored = vars(module), rewritten_by_stock(module)
@@ -92,8 +106,9 @@ class ModelGuard:
         self._quantized = [tensor for tensor in tensors if isinstance(tensor, QuantizedWeight)]
         self._dense = [tensor for tensor in tensors if not isinstance(tensor, QuantizedWeight)]
         self._weights = [tensor for tensor in self._dense if isinstance(tensor, nn.Parameter)]
+        self._opaque = [tensor for tensor in tensors if not has_fingerprint(tensor)]
         self._addresses = self._read_addresses()
-        self._layouts = self._read_layouts()
+        self._layouts, self._opaque_layouts = _read_layouts(tensors), _read_layouts(self._opaque)
         # Kernels read weights in place, but only a copy of a buffer, if anything. A write through
         # `.data` is not counted, so values are compared too where that waits for no GPU.
         owned = {id(buffer) for module in self._modules for buffer in module._buffers.values()}
@@ -106,36 +121,59 @@ class ModelGuard:
     def changed(self) -> bool:
         """Whether the model differs from the snapshot in anything but its weights' values."""
         try:
+            if not self._survey.fingerprint.matches():
+                survey = self._take_survey()  # first, so that it hides no other thread's change
+                if not self._has_same_structure():
+                    return True
+                self._survey = survey
             return not (
-                all(map(is_, self._objects.read(), self._objects.values))
-                and list(self._plain.read()) == self._plain.values
-                and list(map(len, self._tables)) == self._table_sizes
-                and list(map(type, self._modules)) == self._classes
-                and self._configs == self._options
-                and self._has_same_shadows()
-                and not self.has_moved()
-                and self._read_layouts() == self._layouts
+                all(map(is_, self._forwards.read(), self._forwards.values))
+                and (not self._opaque or _read_layouts(self._opaque) == self._opaque_layouts)
                 and [buffer._version for buffer in self._counted] == self._versions
                 and all(map(Tensor.equal, self._compared, self._contents))
             )
-        except (KeyError, RuntimeError, ValueError):  # an entry is gone, or has become an array
-            return True
-
-    def has_moved(self) -> bool:
-        """Whether a tensor's memory is elsewhere, so that a kernel might read freed memory."""
-        return self._read_addresses() != self._addresses
+        except (AttributeError, KeyError, RuntimeError, ValueError):
+            return True  # an entry is gone, or has become an array
 
     def check(self) -> None:
-        """Raises if training, gradients, hooks or wrappers would make stock do more than this."""
-        if any(map(itemgetter("training"), self._attributes)):
+        """Raises if training, gradients, hooks or wrappers would make stock do more than this.
+
+        It speaks of the model as the constructor or `changed` last saw it.
+        """
+        survey = self._survey
+        if survey.is_training:
             raise Unsupported("training mode (call model.eval())")
         if torch.is_grad_enabled() and any(map(attrgetter("requires_grad"), self._weights)):
             raise Unsupported("gradients (call the model under torch.no_grad())")
-        # The backbone's own hooks and wrappers run around the fused forward as around any other.
-        inner = self._attributes[1:]
-        if any(map(contains, inner, repeat("forward"))):
+        if survey.has_wrapped_layer:
             raise Unsupported("a layer with a wrapped forward, as from device_map or offloading")
-        check_hooks(inner)
+        check_hooks(survey.hooked_layers)
+
+    def _take_survey(self) -> _Survey:
+        """Fingerprints all that `_has_same_structure` and `check` read."""
+        inner, opaque = self._attributes[1:], set(map(id, self._opaque))
+        hooks = [table(attributes) for attributes in inner for table in _HOOK_TABLES]
+        objects = [*self._modules, *self._attributes, *self._tables, *hooks]
+        objects += [*nested([*self._plain.read(), *self._configs]), *map(vars, self._quantized)]
+        tensors = [tensor for tensor in self._tensors if id(tensor) not in opaque]
+        return _Survey(
+            Fingerprint(objects, tensors + [weight.codes for weight in self._quantized]),
+            any(map(itemgetter("training"), self._attributes)),
+            any("forward" in attributes for attributes in inner),
+            [attributes for attributes in inner if any(t(attributes) for t in _HOOK_TABLES)],
+        )
+
+    def _has_same_structure(self) -> bool:
+        return (
+            all(map(is_, self._objects.read(), self._objects.values))
+            and list(self._plain.read()) == self._plain.values
+            and list(map(len, self._tables)) == self._table_sizes
+            and list(map(type, self._modules)) == self._classes
+            and self._configs == self._options
+            and self._has_same_shadows()
+            and self._read_addresses() == self._addresses
+            and _read_layouts(self._tensors) == self._layouts
+        )
 
     def _has_same_shadows(self) -> bool:
         counts = list(map(len, self._attributes))
@@ -153,9 +191,10 @@ class ModelGuard:
         except (AttributeError, RuntimeError):  # a tensor subclass with no memory of its own
             return None
 
-    def _read_layouts(self) -> list[list[object]]:
-        with _without_modes():
-            return [list(map(read, self._tensors)) for read in _LAYOUT]
+
+def _read_layouts(tensors: list[Tensor]) -> list[list[object]]:
+    with _without_modes():
+        return [list(map(read, tensors)) for read in _LAYOUT]
 
 
 def _is_comparable(buffer: Tensor) -> bool:

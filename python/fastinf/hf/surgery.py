@@ -108,7 +108,7 @@ def _check_ranks(backbone: Backbone, tp_group: TPGroup) -> None:
         backbone.forward_for_inference()
     except Unsupported as obstacle:
         reason = str(obstacle)
-    (failed,) = tp_group.maximum([-1 if reason is None else tp_group.rank], module.device)
+    (failed,) = tp_group.maximum([-1 if reason is None else tp_group.rank])
     if failed >= 0:
         raise Unsupported(
             f"fastinf cannot run this tensor-parallel {type(module).__name__}. "
@@ -121,7 +121,7 @@ def _check_ranks(backbone: Backbone, tp_group: TPGroup) -> None:
         facts.append(spec.whole_shape(parameter.shape) if spec else tuple(parameter.shape))
         if not spec and type(parameter) is nn.Parameter:
             facts.append(parameter.detach().flatten()[-8:].tolist())
-    tp_group.expect_same("models", repr(facts).encode(), module.device)
+    tp_group.expect_same("models", repr(facts).encode())
 
 
 def uninstall(model: nn.Module) -> None:

@@ -18,6 +18,7 @@ from fastinf.kernels.operands import (
     is_aligned,
     sequence_table,
 )
+from fastinf.kernels.sdpa import FreshSequences
 
 Integers = Sequence[int] | Tensor
 
@@ -61,9 +62,10 @@ def token_indices(rows: list[int], cached: list[int]) -> Tensor:
 def build_table(k: Tensor, rows: list[int], cached: list[int], cache: KvCache | None) -> KvTable:
     """Returns the table for appending `k`. Raises if a kernel would step outside the cache."""
     stored = () if cache is None else _locate(cache, k, rows, cached)
-    sequences = torch.tensor(sequence_table(rows, cached), dtype=torch.int32, device=k.device)
+    on_host = sequence_table(rows, cached)
+    sequences = torch.tensor(on_host, dtype=torch.int32, device=k.device)
     table = KvTable(sequences, max(rows, default=0), *stored)
-    return table if any(cached) else table._replace(fresh_rows=rows)
+    return table if any(cached) else table._replace(fresh=FreshSequences.of(on_host))
 
 
 def _locate(cache: KvCache, k: Tensor, rows: list[int], cached: list[int]) -> tuple[Any, ...]:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from fastinf.kernels.backends import MISDECODING, backend_for
 from fastinf.kernels.lora import LoraTable
@@ -25,7 +23,9 @@ from fastinf.kernels.operands import (
     StateTable,
 )
 from fastinf.kernels.sampling import DrawTable
+from fastinf.kernels.sdpa import FreshSequences
 from fastinf.kernels.weight import ENCODINGS, Encoding, QuantizedMatrix, Weight, encoding_of
+from fastinf.kernels.workspace import Workspace
 
 if TYPE_CHECKING:
     from fastinf import _C
@@ -38,24 +38,29 @@ class Kernels:
 
     Matrices are 2-D. The structs in csrc/ops say what each op computes and what may alias.
     `backend` replaces the device's default back end, for example with one from `Backend.tuned`.
+    Temporaries come from `workspace`. With `libraries`, torch's BLAS and SDPA take the ops at which
+    they are faster.
     """
 
+    # Whether a recording that `call` has split still makes a CUDA graph of each part.
+    makes_partial_graphs = True
+
     def __init__(
-        self, device: torch.device, *, recording: bool = False, backend: _C.Backend | None = None
+        self,
+        device: torch.device,
+        *,
+        recording: bool = False,
+        backend: _C.Backend | None = None,
+        workspace: Workspace | None = None,
+        libraries: bool = True,
     ) -> None:
         self._backend = backend or backend_for(device)
-        self._device, self._recording = device, recording
+        self._recording, self._libraries = recording, libraries
+        self._workspace = workspace or Workspace(device)
         self._parts: list[_C.Recording | Callable[[], object]] = []
-        self._scratch_sizes: list[int] = []
         self._kept: list[object] = []  # what the kernels reach only through a table of addresses
-        self._temporaries: dict[object, Tensor] = {}
-        allocate = partial(_allocate, device, self._scratch_sizes)
+        allocate = partial(_allocate, device, workspace)
         self._queue = self._backend.queue(stream_handle(device), allocate, recording)
-
-    @property
-    def scratch_bytes(self) -> int:
-        """The bytes of scratch memory allocated so far, all of which a recording keeps."""
-        return sum(self._scratch_sizes)
 
     def norm(
         self,
@@ -90,26 +95,27 @@ class Kernels:
             x, raw = self._temporary("gathered", x), x
             self.gather(x, raw, weight.order)
             weight, norm = replace(weight, order=None), None
-        if self._recording or not self._prefers_blas(x, weight):
+        if not (self._libraries and self._prefers_blas(x, weight)):
             self._queue.linear(out, x, _native(weight), norm, bias, activation, gated, residual)
             return
         if isinstance(weight, QuantizedMatrix):
-            codes = weight
-            weight = x.new_empty(codes.shape)
+            codes, weight = weight, self._workspace("dequantized", weight.shape, x.dtype)
             self.dequantize(weight, codes)
         if norm is not None:
-            x, raw = x.new_empty(x.shape), x
+            x, raw = self._temporary("normed", x), x
             self.norm(x, raw, norm)
         # Where BLAS can do the whole epilogue itself, that saves a pass over the products.
+        # Each call names its output, which also keeps autocast away.
         plain = activation is None and not gated
         if plain and bias is None and residual is None:
-            torch.mm(x, weight.T, out=out)
+            self.call(partial(torch.mm, x, weight.T, out=out))
         elif plain and bias is None and residual is out:
-            out.addmm_(x, weight.T)
+            self.call(partial(out.addmm_, x, weight.T))
         elif plain and residual is None and bias is not None and _is_bias_of(weight, bias):
-            torch.addmm(bias, x, weight.T, out=out)
+            self.call(partial(torch.addmm, bias, x, weight.T, out=out))
         else:
-            products = torch.mm(x, weight.T, out=x.new_empty(0))  # `out` keeps autocast away
+            products = self._workspace("products", (x.size(0), weight.size(0)), x.dtype)
+            self.call(partial(torch.mm, x, weight.T, out=products))
             self.epilogue(out, products, bias, activation, gated, residual)
 
     def epilogue(
@@ -225,8 +231,8 @@ class Kernels:
         """
         scale, causal = options.scale_for(q.size(-1)), options.causal and not table.bidirectional
         keys = keys_out = None
-        if k is not None and options.is_plain and self._prefers_sdpa(q, table.fresh_rows):
-            keys = k.new_empty(k.shape)
+        if k is not None and options.is_plain and self._prefers_sdpa(q, table.fresh):
+            keys = self._temporary("keys", k)
             keys_out = keys.flatten(1)
         rows = (out, q, k, v, keys_out, table.sequences, table.max_rows)
         cache = (table.cache, table.cache_aligned, table.cache_int8, table.pages, table.per_token)
@@ -235,14 +241,10 @@ class Kernels:
         scores = (causal, options.window or 0, scale, options.soft_cap or 0)
         biases = (options.slopes, options.bias, options.sinks, gate)
         self._queue.attention(*(rows + cache + norms + turns + scores + biases))
-        if keys is not None and v is not None:
+        if keys is not None and v is not None and table.fresh:
             # The kernel only prepared the keys, and the queries in `out`.
             queries = out.unflatten(1, (-1, q.size(3)))
-            # A copy, as SDPA's fast kernels need aligned rows.
-            values = v.clone(memory_format=torch.contiguous_format)
-            _attend_in_place(queries, keys, values, table.fresh_rows, scale, causal)
-            if gate is not None:
-                queries.mul_(gate.sigmoid().flatten(1, 2))
+            self.call(partial(table.fresh.attend, queries, keys, v, gate, scale, causal))
 
     def rotary_table(
         self,
@@ -304,29 +306,31 @@ class Kernels:
     def call(self, function: Callable[[], object]) -> None:
         """Runs `function` between two kernels. A recording splits there; each replay calls it."""
         if self._recording:
-            self._finish_part()
+            self._finish_part(as_graph=self.makes_partial_graphs)
             self._parts.append(function)
         else:
             function()
 
+    def finish(self) -> tuple[list[_C.Recording | Callable[[], object]], list[object]]:
+        """Ends a recording. Returns its parts, and what else must last as long as they do."""
+        self._finish_part(as_graph=self.makes_partial_graphs or not self._parts)
+        return self._parts, self._kept
+
     def _temporary(self, name: str, like: Tensor) -> Tensor:
-        """Returns a buffer that later calls with this name and shape reuse."""
-        key = name, like.shape, like.dtype
-        if key not in self._temporaries:
-            self._temporaries[key] = like.new_empty(like.shape)
-            self._scratch_sizes.append(like.nbytes)
-        return self._temporaries[key]
+        return self._workspace(name, like.shape, like.dtype)
 
-    def _finish_part(self) -> None:
-        self._parts.append(self._queue.finish(os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0"))
+    def _finish_part(self, *, as_graph: bool) -> None:
+        dependent = os.environ.get("FASTINF_DEPENDENT_LAUNCH") != "0"
+        if part := self._queue.finish(dependent, as_graph):
+            self._parts.append(part)
 
-    def _prefers_sdpa(self, q: Tensor, rows: Sequence[int]) -> bool:
+    def _prefers_sdpa(self, q: Tensor, fresh: FreshSequences | None) -> bool:
         return (
-            len(rows) > 0
-            and not self._recording
+            fresh is not None
+            and self._libraries
             and q.dtype in DTYPES
             and q.numel() > 0
-            and self._backend.prefers_sdpa(DTYPES.index(q.dtype), sum(rows) // len(rows), q.size(3))
+            and self._backend.prefers_sdpa(DTYPES.index(q.dtype), fresh.rows, q.size(3))
         )
 
     def _prefers_blas(self, x: Tensor, weight: Weight) -> bool:
@@ -342,53 +346,6 @@ class Kernels:
                 or (weight.dtype, weight.stride(1)) == (x.dtype, 1)
             )
         )
-
-
-@dataclass(eq=False)
-class Replay:
-    """A recording. Calling it runs its kernels on the current stream; it keeps their tensors."""
-
-    _device: torch.device
-    _parts: Sequence[_C.Recording | Callable[[], object]]
-    _kept: Sequence[object]
-
-    def __call__(self) -> None:
-        for part in self._parts:
-            if callable(part):
-                part()
-            else:
-                part.replay(stream_handle(self._device))
-
-    @property
-    def kernels(self) -> list[tuple[str, int]]:
-        """The name of each recorded GPU kernel, and a number that identifies its instantiation."""
-        return [kernel for part in self._parts if not callable(part) for kernel in part.kernels]
-
-
-def record(
-    device: torch.device, launch: Callable[[Kernels], object], backend: _C.Backend | None = None
-) -> Replay:
-    """Records the kernels that `launch` asks for, without running them.
-
-    A replay is one CUDA graph launch, or one native loop on the CPU. Torch ops run at once and are
-    not recorded, so `launch` may only allocate, take views and fill in constants.
-    """
-    kernels = Kernels(device, recording=True, backend=backend)
-    launch(kernels)
-    kernels._finish_part()
-    return Replay(device, kernels._parts, kernels._kept)
-
-
-def max_recorded_tokens(weight: Weight, dtype: torch.dtype) -> int:
-    """Returns the most tokens that a recorded pass should have, given the largest weight.
-
-    A recording cannot call BLAS, so passes long enough for BLAS to win are not recorded.
-    """
-    backend = backend_for(weight.device)
-    tokens = backend.max_recorded_tokens
-    while prefers_blas(backend, dtype, encoding_of(weight), tokens, *weight.shape):
-        tokens //= 2
-    return tokens
 
 
 def prefers_blas(
@@ -407,29 +364,18 @@ def _native(weight: Weight | None) -> Any:
     return weight
 
 
-def _attend_in_place(
-    q: Tensor, k: Tensor, v: Tensor, rows: Sequence[int], scale: float, causal: bool
-) -> None:
-    """Replaces packed [tokens, heads, head_dim] queries with their results, by torch's SDPA."""
-    with torch.autocast(q.device.type, enabled=False):
-        for start, count in zip(accumulate(rows, initial=0), rows, strict=False):
-            query, key, value = (t[None, start : start + count].transpose(1, 2) for t in (q, k, v))
-            query.copy_(
-                scaled_dot_product_attention(
-                    query, key, value, is_causal=causal, scale=scale, enable_gqa=True
-                )
-            )
-
-
 def _is_bias_of(weight: Tensor, bias: Tensor) -> bool:
     expected = (weight.shape[:1], weight.dtype, weight.device)
     return isinstance(bias, Tensor) and (bias.shape, bias.dtype, bias.device) == expected
 
 
 def stream_handle(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    """Returns the device's current stream, without the microseconds that a `Stream` costs."""
+    return torch._C._cuda_getCurrentRawStream(device.index) if device.type == "cuda" else 0
 
 
-def _allocate(device: torch.device, sizes: list[int], size: int, zeroed: bool) -> Tensor:
-    sizes.append(size)
+def _allocate(device: torch.device, workspace: Workspace | None, size: int, zeroed: bool) -> Tensor:
+    """Returns an op's scratch memory or, if `zeroed`, its counters."""
+    if workspace and not zeroed:
+        return workspace("scratch", (size,), torch.uint8)
     return (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)

@@ -1,11 +1,12 @@
 """The records that kernels take. csrc/ops/attention.h has the KV table's layout."""
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from fastinf.kernels.sdpa import FreshSequences
 
 Activation = Literal["relu", "gelu", "gelu_tanh", "quick_gelu", "silu"]
 NormKind = Literal["layer", "rms", "rms_fp32", "rms_offset"]
@@ -98,7 +99,7 @@ class KvTable(NamedTuple):
     cache: Tensor | None = None  # int64 [6], from `describe_cache`
     cache_aligned: bool = False  # from `is_aligned`
     pages: Tensor | None = None  # int32 [sequences, pages]
-    fresh_rows: Sequence[int] = ()  # new tokens per sequence, if nothing is cached; allows SDPA
+    fresh: FreshSequences | None = None  # the same sequences, if nothing is cached; allows SDPA
     per_token: bool = False  # `pages` names each token's row of a dense cache, as beams need
     bidirectional: bool = False  # these sequences look ahead even in a causal layer
     cache_int8: bool = False  # the cache's heads are those of int8_cache.py

@@ -1,6 +1,6 @@
 """Packs a padded batch's tokens end to end, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -26,16 +26,20 @@ class Batch:
     max_position: int  # the largest of the call, its padding's included
     positions: Integers
     ids: Integers | None = None
+    embeds: Tensor | None = None  # [padded tokens, width], in place of ids
     types: Integers | None = None
     unpad_indices: Integers | None = None  # into the flattened batch; None for all, in order
     page_tables: Integers | None = None  # [groups, sequences, pages], for a paged cache
     state_slots: Integers | None = None  # each sequence's slot of a paged cache's recurrent states
+    beam_tokens: int = 0  # for beams, the most tokens in a sequence: see `Inputs.origins`
     logits_indices: Integers | None = None  # the tokens whose outputs are wanted; None for all
     device_ids: Tensor | None = None  # the first ids, if the host has not seen them yet
     cross: CrossKvCache | None = None  # what cross-attention reads
     adapters: AdapterSet | None = None
     adapter_indices: Integers | None = None  # each sequence's, in that set; None for the first
     multimodal: Multimodal = field(default_factory=Multimodal)
+    # Gets the hidden states before each layer and at the end. Such a pass is never recorded.
+    observe: Callable[[Tensor], None] | None = None
 
 
 def to_host(tensors: Sequence[Tensor | None]) -> list[Integers | None]:

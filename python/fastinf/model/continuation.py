@@ -9,7 +9,6 @@ from torch import Tensor
 from fastinf.kernels.operands import sequence_table
 from fastinf.model.batch import Batch
 from fastinf.model.decoding import STEPS_AHEAD, Prompt
-from fastinf.model.inputs import Shape
 from fastinf.model.runner import Runner
 from fastinf.model.speculation import MAX_DRAFT
 from fastinf.model.weights import Linear
@@ -43,22 +42,18 @@ class Continuation:
             cache.reserve(end + STEPS_AHEAD)
         positions = np.arange(count) + self._position + after
         sequences = sequence_table([count], cache.length + after - self._padding, self._padding)
-        batch = Batch(sequences, count, int(positions[-1]), positions)
+        batch = Batch(sequences, count, int(positions[-1]), positions, adapters=self._adapters)
         if isinstance(ids, Tensor):
             batch.device_ids = ids
         else:
             batch.ids = np.array(ids)
-        shape = Shape(count, 1, count, cached=True, adapters=self._adapters)
         if last_only and count > 1:
-            shape, batch.logits_indices = shape._replace(num_logits=1), np.array([count - 1])
-        repeats = count <= MAX_DRAFT + 1
-        with self._runner.borrow(shape, self._head, repeats=repeats) as (forward_pass, run):
-            forward_pass.load(batch, cache)
-            run()
+            batch.logits_indices = np.array([count - 1])
+        with self._runner.step(batch, cache, self._head, repeats=count <= MAX_DRAFT + 1) as step:
             self.passes += 1
-            yield forward_pass.output[: shape.num_logits or count]
+            yield step.run()
 
     def keep(self, count: int) -> None:
-        """Counts so many more of the tokens that have been run as cached."""
+        """Commits the next `count` verified tokens to the KV cache."""
         self._cache.length += count
         self._position += count

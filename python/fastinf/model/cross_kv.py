@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastinf.kernels.operands import DENSE_PAGE_SHIFT, KvTable, describe_cache, sequence_table
+from fastinf.kernels.transfer import staging_for
 
 
 @dataclass(frozen=True)
@@ -53,13 +54,15 @@ class CrossInputs:
         used = slice(len(rows))
         # Attention that appends nothing still counts a sequence's rows among its keys.
         sequences = sequence_table(rows, cross.lengths[used] - rows, cross.starts[used])
-        host = np.zeros(len(self._whole), np.int64)
+        staged = staging_for(self._whole)
+        host = staged.numpy()
+        host.fill(0)
         host[: cross.table.size] = cross.table.ravel()
         host[cross.table.size :].view(np.int32)[: sequences.size] = sequences.ravel()
         if self._pages is not None and cross.pages is not None:
             tables = host.view(np.int32)[-self._pages.numel() :].reshape(self._pages.shape)
             tables[used, : cross.pages.shape[1]] = cross.pages
-        self._whole.copy_(torch.from_numpy(host), non_blocking=True)
+        self._whole.copy_(staged, non_blocking=True)
 
     def kv_table(self, layer: int, head_bytes: int) -> KvTable:
         """Returns the table of the `layer`-th cross-attention. Heads are aligned if they can be."""

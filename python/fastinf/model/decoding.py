@@ -1,8 +1,8 @@
 """Token-by-token decoding whose state stays on the device."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +11,12 @@ from torch import Tensor
 
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import sequence_table
+from fastinf.kernels.transfer import upload
 from fastinf.model.adapters import AdapterSet
 from fastinf.model.batch import Batch, Integers
 from fastinf.model.cross_kv import CrossKvCache
-from fastinf.model.forward_pass import ForwardPass
-from fastinf.model.inputs import Shape
 from fastinf.model.kv_cache import DenseKvCache
-from fastinf.model.runner import Runner
+from fastinf.model.runner import Runner, Step
 from fastinf.model.weights import Linear
 
 # The cache grows by this many steps at a time, so that a generous length limit costs no memory.
@@ -45,35 +44,27 @@ class Decoder:
 
     def __init__(
         self,
-        forward_pass: ForwardPass,
-        run: Callable[[], None],
+        step: Step,
         prompt: Prompt,
         max_steps: int,
         stop_ids: Sequence[int],
         pad_id: int,
     ) -> None:
         (batch, self._start), device = prompt.ids.shape, prompt.ids.device
-        self._pass, self._run, self._cache = forward_pass, run, prompt.cache
+        forward_pass = step.forward_pass
+        self._pass, self._run, self._cache = forward_pass, step.launch, prompt.cache
         self._max_steps, self._pad_id = max_steps, pad_id
         self._max_position = int(prompt.last_positions.max())
         self._kernels = Kernels(device)
         self._ids = prompt.ids.long()
         self._history = self._ids[:, self._start :]
-        self._stop_ids = torch.tensor(stop_ids, dtype=torch.int64).to(device, non_blocking=True)
+        self._stop_ids = upload(np.array(stop_ids, np.int64), device)
         self._positions = forward_pass.inputs.positions[:batch]
         self._sequences = forward_pass.inputs.sequences[:batch]
         self._logits = forward_pass.output[:batch]
         self.tokens = forward_pass.inputs.ids[:batch]
         self.lengths = torch.zeros(batch, dtype=torch.int32, device=device)  # 0 until a row stops
         self.steps = 0
-
-        # Steps overwrite a recurrent state, and the caller's must last if they end in an error.
-        prompt.cache.states = prompt.cache.states and prompt.cache.states.clone()
-        # The tables describe the prompt's last token, and the first `advance` moves them on.
-        cached = prompt.cache.length - prompt.padding - 1
-        sequences = sequence_table(np.ones(batch), cached, prompt.padding)
-        last = Batch(sequences, 1, self._max_position, prompt.last_positions, cross=prompt.cross)
-        forward_pass.load(last, prompt.cache)
 
     def ids(self, steps: int) -> Tensor:
         """Returns the prompt and the first `steps` new tokens."""
@@ -113,14 +104,12 @@ class Decoder:
 class BeamDecoder(Decoder):
     """A decoder whose rows may continue one another. A table follows that, and no key is copied."""
 
-    def __init__(
-        self, forward_pass: ForwardPass, run: Callable[[], None], prompt: Prompt, max_steps: int
-    ) -> None:
-        super().__init__(forward_pass, run, prompt, max_steps, (), 0)
+    def __init__(self, step: Step, prompt: Prompt, max_steps: int) -> None:
+        super().__init__(step, prompt, max_steps, (), 0)
         batch, device = len(prompt.ids), prompt.ids.device
-        self._origins = forward_pass.inputs.origins[:batch]
+        self._origins = step.forward_pass.inputs.origins[:batch]
         self._rows = torch.arange(batch, dtype=torch.int32, device=device)[:, None]
-        self._padding = torch.from_numpy(prompt.padding).to(device)[:, None]
+        self._padding = upload(prompt.padding, device)[:, None]
         self._origins.copy_(self._rows)
 
     def reorder(self, sources: Tensor) -> None:
@@ -147,8 +136,8 @@ def decoding(
     pad_id: int,
 ) -> Iterator[Decoder]:
     """Yields a `Decoder` on a recorded step, which it has to itself until the block ends."""
-    with runner.borrow(_step_shape(prompt), head, repeats=True) as lent:
-        yield Decoder(*lent, prompt, max_steps, stop_ids, pad_id)
+    with _decode_step(runner, head, prompt) as step:
+        yield Decoder(step, prompt, max_steps, stop_ids, pad_id)
 
 
 @contextmanager
@@ -157,14 +146,22 @@ def beam_decoding(
 ) -> Iterator[BeamDecoder]:
     """As `decoding`, for beams."""
     width = max(1 << (prompt.cache.length + max_steps).bit_length(), _MIN_BEAM_TOKENS)
-    shape = _step_shape(prompt)._replace(pages=width, beams=True)
-    with runner.borrow(shape, head, repeats=True) as lent:
-        yield BeamDecoder(*lent, prompt, max_steps)
+    with _decode_step(runner, head, prompt, width) as step:
+        yield BeamDecoder(step, prompt, max_steps)
 
 
-def _step_shape(prompt: Prompt) -> Shape:
-    batch, fan_out = len(prompt.ids), prompt.cross.fan_out if prompt.cross else 1
-    return Shape(batch, batch, 1, cached=True, fan_out=fan_out, adapters=prompt.adapters)
+def _decode_step(
+    runner: Runner, head: Linear, prompt: Prompt, beam_tokens: int = 0
+) -> AbstractContextManager[Step]:
+    """Lends a step whose tables describe the prompt's last token. `advance` moves them on."""
+    cache, positions = prompt.cache, prompt.last_positions
+    # Steps overwrite a recurrent state, and the caller's must last if they end in an error.
+    cache.states = cache.states and cache.states.clone()
+    cached = cache.length - prompt.padding - 1
+    sequences = sequence_table(np.ones(len(prompt.ids)), cached, prompt.padding)
+    batch = Batch(sequences, 1, int(positions.max()), positions, beam_tokens=beam_tokens)
+    batch.cross, batch.adapters = prompt.cross, prompt.adapters
+    return runner.step(batch, cache, head, repeats=True)
 
 
 class LateReader:

@@ -152,6 +152,11 @@ class PagedKvCache:
             self.views += heads.unbind()
 
     @property
+    def nbytes(self) -> int:
+        states = self.states.tensors if self.states else ()
+        return self.buffer.nbytes + sum(state.nbytes for state in states)
+
+    @property
     def is_int8(self) -> bool:
         return self.buffer.dtype == torch.int8
 

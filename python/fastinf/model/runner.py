@@ -1,32 +1,49 @@
-"""Runs passes: short ones that recur by replaying a recording, the rest a kernel at a time."""
+"""Runs passes: those that recur by replaying a recording, the rest a kernel at a time."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from fastinf.kernels.launch import Kernels, max_recorded_tokens, record, stream_handle
+from fastinf.kernels.backends import backend_for
+from fastinf.kernels.launch import DTYPES, Kernels, prefers_blas, stream_handle
+from fastinf.kernels.operands import MAX_KEYS
+from fastinf.kernels.recording import record
 from fastinf.kernels.weight import QuantizedMatrix, encoding_of
+from fastinf.kernels.workspace import Workspace
 from fastinf.model.batch import Batch
 from fastinf.model.forward_pass import ForwardPass
-from fastinf.model.inputs import Shape
-from fastinf.model.kv_cache import DenseKvCache, PagedKvCache
+from fastinf.model.kv_cache import DenseKvCache, KvCache, PagedKvCache
+from fastinf.model.layers.attention import Attention
 from fastinf.model.recordings import MAX_IDLE_BYTES, Recording, RecordingCache
+from fastinf.model.shape import Members, Shape, bucket, group_sequences, shape_of
 from fastinf.model.stack import Stack
 from fastinf.model.weights import Linear
 from fastinf.parallel.group import TPGroup
 from fastinf.quant.quantizer import lowest_precision
 
-# Page tables come in a few widths, so that a recording lasts while its sequences grow.
-_MIN_PAGE_COLUMNS = 64
-# Attention's idle blocks exit at once, so a recording's bounds on these may be generous.
-_MIN_ROWS = 64
-_MIN_UNCACHED_SEQUENCES = 8
+# Passes of up to so many tokens are recorded whatever memory they take, if the back end allows.
+_ALWAYS_RECORDED_TOKENS = 512
+_SHARDED_RECORDED_TOKENS = 1024
 
-_Lent = tuple[ForwardPass, Callable[[], None]]  # a pass, and the function that runs it
+
+class Step(NamedTuple):
+    """A pass with a batch loaded into it. Its buffers may have more rows than the batch needs."""
+
+    forward_pass: ForwardPass
+    launch: Callable[[], None]
+    rows: int  # of the output, that belong to the batch
+
+    def run(self) -> Tensor:
+        """Launches the pass, and returns its output in a buffer that the next pass overwrites."""
+        self.launch()
+        return self.forward_pass.output[: self.rows]
 
 
 class Runner:
@@ -39,11 +56,10 @@ class Runner:
         self.encoding = lowest_precision(sorted(filter(None, self.encodings)))
         # A GPU runs behind the host. There idle rows are cheap, and waiting for a result is not.
         self.asynchronous = self.device.type == "cuda"
-        distinct = {w.shape: w for part in stack.sublayers for w in part.linear_weights()}
-        self._max_recorded = min(
-            max_recorded_tokens(weight, self.dtype) for weight in distinct.values()
-        )
-        self._idle = RecordingCache(MAX_IDLE_BYTES[self.device.type])
+        self.max_recorded = max_recorded_tokens(stack, sharded=tp_group is not None)
+        self._sdpa_rows = _sdpa_rows(stack)
+        self.recordings = RecordingCache(self.device)
+        self._exclusive: WeakKeyDictionary[object, RecordingCache] = WeakKeyDictionary()
         self.turn = tp_group.turn if tp_group else nullcontext()
         if self.device.type == "cuda":
             # Fusing has just written weights on this stream, and any other may read them next.
@@ -58,12 +74,56 @@ class Runner:
             f", rank {self.tp_group.rank} of {self.tp_group.size}" if self.tp_group else ""
         )
 
+    @contextmanager
+    def step(
+        self,
+        batch: Batch,
+        cache: KvCache | None,
+        head: Linear | None = None,
+        *,
+        repeats: bool = False,
+        recordings: RecordingCache | None = None,
+    ) -> Iterator[Step]:
+        """Loads a batch into a pass, which the caller has to itself until the block ends.
+
+        Its output has a row for each of `batch.logits_indices`, or else for each token: logits with
+        a `head`, and the last hidden states without. A pass is recorded once its shape recurs, or
+        at once if the caller `repeats` it. `recordings` replaces those that all callers share.
+        """
+        recordings = self.recordings if recordings is None else recordings
+        shape, members = self._shape_of(batch, cache)
+        rows, stream = shape.num_logits or shape.tokens, stream_handle(self.device)
+        may_record = shape.tokens <= self.max_recorded and not (batch.multimodal or batch.observe)
+        # Even before it is recorded, so that the first call and later ones agree bit for bit.
+        has_idle_rows = may_record and self.asynchronous
+        shape = bucket(shape) if has_idle_rows else shape
+        shared, recording = recordings.claim(stream), None
+        try:
+            if may_record:
+                key = _key(shape, head, stream, shared)
+                recording = recordings.take(key)
+                if not recording and (repeats or recordings.admits(key)):
+                    recording = self._record(key, shape, head, shared)
+            if recording:
+                step = Step(recording.forward_pass, recording.replay, rows)
+            else:
+                memory = shared if recordings.exclusive else None
+                workspace = Workspace(self.device, memory, zeroed=has_idle_rows)
+                forward_pass = ForwardPass(self.stack, self.tp_group, shape, head, workspace)
+                kernels = Kernels(self.device, workspace=workspace)
+                step = Step(forward_pass, partial(forward_pass.launch, kernels), rows)
+            step.forward_pass.load(batch, cache, members)
+            yield step
+        finally:
+            recordings.release(shared)
+        if recording:  # not after an exception, whose traceback may still hold views of its buffers
+            recordings.put(recording)
+
     def forward(
         self,
         batch: Batch,
         size: tuple[int, int],
         cache: DenseKvCache | None,
-        embeds: Tensor | None,
         states: list[Tensor] | None,
     ) -> Tensor:
         """Returns the last hidden states as a new [*size, width] tensor, with zeros for padding.
@@ -72,161 +132,122 @@ class Runner:
         given, receives the hidden states before the first layer and after each.
         """
         tokens = len(batch.positions)
-        shape = Shape(
-            tokens,
-            len(batch.sequences),
-            batch.max_rows,
-            cached=cache is not None,
-            typed=batch.types is not None,
-            embedded=embeds is not None,
-            num_logits=0 if batch.logits_indices is None else len(batch.logits_indices),
-            fan_out=batch.cross.fan_out if batch.cross else 1,
-            adapters=batch.adapters,
-        )
-        self._expect_same(batch, embeds)
+        self.expect_same(batch)
 
-        def unpack(forward_pass: ForwardPass, packed: Tensor, *, copy: bool = True) -> Tensor:
-            if shape.num_logits:
-                return packed[: shape.num_logits, None].clone()
-            packed = packed[:tokens]
-            if batch.unpad_indices is not None:
-                padded = packed.new_zeros(size[0] * size[1], packed.shape[1])
-                real = forward_pass.inputs.unpad_indices[:tokens]
-                return padded.index_copy_(0, real, packed).view(*size, -1)
-            return (packed.clone() if copy else packed).view(*size, -1)
+        def unpack(packed: Tensor) -> Tensor:
+            if batch.logits_indices is not None:
+                return packed[:, None].clone()
+            if batch.unpad_indices is None:
+                return packed[:tokens].clone().view(*size, -1)
+            padded = packed.new_zeros(size[0] * size[1], packed.shape[1])
+            real = step.forward_pass.inputs.unpad_indices[:tokens]
+            return padded.index_copy_(0, real, packed[:tokens]).view(*size, -1)
 
-        if states is None and not batch.multimodal and tokens <= self._max_recorded:
-            with self.borrow(shape, repeats=False) as (forward_pass, run):
-                forward_pass.load(batch, cache, embeds)
-                run()
-                return unpack(forward_pass, forward_pass.output)
-        forward_pass = ForwardPass(self.stack, self.tp_group, shape, None, reused=False)
-        forward_pass.load(batch, cache, embeds)
-        observe = None if states is None else lambda x: states.append(unpack(forward_pass, x))
-        forward_pass.launch(Kernels(self.device), observe)
-        return unpack(forward_pass, forward_pass.output, copy=False)
+        if states is not None:
+            batch.observe = lambda hidden: states.append(unpack(hidden))
+        with self.step(batch, cache) as step:
+            return unpack(step.run())
 
-    @contextmanager
-    def logits(
-        self, batch: Batch, cache: PagedKvCache, head: Linear, *, repeats: bool = False
-    ) -> Iterator[Tensor]:
-        """Runs a pass, and yields the head's output for each sequence's last token, to read now.
+    def recordings_for(self, owner: object) -> RecordingCache:
+        """Returns an exclusive cache, which lasts as long as both `owner` and these weights do."""
+        if owner not in self._exclusive:
+            self._exclusive[owner] = RecordingCache(self.device, exclusive=True)
+        return self._exclusive[owner]
 
-        With `batch.logits_indices`, which must not be empty, they are those tokens' instead.
-        Sequences of one token are quickest when they come first. A pass of only those is recorded,
-        and so is a short one that the caller `repeats`, such as the check of a draft. Its
-        `logits_indices` must ascend.
+    def record_ahead(
+        self, batch: Batch, cache: KvCache, head: Linear, into: RecordingCache
+    ) -> Recording:
+        """Returns a pinned recording of the batch's bucket, loaded and ready for capture.
+
+        It shares the workspace of `into`, which serves it to `step` once it has been `put` there.
         """
-        assert batch.page_tables is not None
-        first, rows = batch.sequences.T[:2]
-        width = max(_MIN_PAGE_COLUMNS, _power_of_two(batch.page_tables.shape[2]))
-        shape = Shape(
-            len(batch.positions),
-            len(rows),
-            batch.max_rows,
-            cached=True,
-            pages=width,
-            int8_cache=cache.is_int8,
-            adapters=batch.adapters,
-        )
-        if batch.cross and batch.cross.pages is not None:
-            width = max(_MIN_PAGE_COLUMNS, _power_of_two(batch.cross.pages.shape[1]))
-            shape = shape._replace(cross_pages=width)
-        if batch.max_rows > 1 and batch.logits_indices is None:
-            batch = replace(batch, logits_indices=first + rows - 1)
-        count = len(rows if batch.logits_indices is None else batch.logits_indices)
-        if repeats and count == shape.tokens:
-            batch = replace(batch, logits_indices=None)
-        if batch.logits_indices is not None:
-            decodes = 0 if repeats else int((rows > 1).argmax())
-            shape = shape._replace(num_logits=count, num_decodes=decodes)
-        lent: AbstractContextManager[_Lent]
-        if repeats or batch.logits_indices is None:
-            lent = self.borrow(shape, head, repeats=True)
-        else:
-            lent = nullcontext(self._unrecorded(shape, head))
-        with self.turn, lent as (forward_pass, run):
-            self._expect_same(batch)
-            forward_pass.load(batch, cache)
-            run()
-            yield forward_pass.output[:count]
+        shape, members = self._shape_of(batch, cache)
+        shape, stream = bucket(shape), stream_handle(self.device)
+        shared = into.claim(stream)
+        try:
+            key = _key(shape, head, stream, shared)
+            recording = self._record(key, shape, head, shared, for_capture=True)
+        finally:
+            into.release(shared)
+        recording.forward_pass.load(batch, cache, members)
+        return recording._replace(pinned=True)
 
-    @contextmanager
-    def borrow(self, shape: Shape, head: Linear | None = None, *, repeats: bool) -> Iterator[_Lent]:
-        """Yields a pass at least as large as `shape` and a function that runs it, for sole use.
-
-        A short pass is recorded once its shape recurs, or at once if the caller `repeats` it.
-        """
-        if shape.tokens > self._max_recorded:
-            yield self._unrecorded(shape, head)
-            return
-        shape = self._bucket(shape)
-        # A returned recording may still be running, so only its own stream may use it next.
-        key = (shape, stream_handle(self.device), head and _identity(head))
-        recording = self._idle.take(key)
-        if recording is None and not (repeats or self._idle.admits(key)):
-            # In the bucket's shape too, so that the first call and later ones agree bit for bit.
-            yield self._unrecorded(shape, head, idle_rows=self.asynchronous)
-            return
-        recording = recording or self._record(key, shape, head)
-        yield recording.forward_pass, recording.replay
-        # Not after an exception, whose traceback may still hold views of its buffers.
-        self._idle.put(recording)
-
-    def forget(self) -> None:
-        """Frees the recordings that are not in use."""
-        self._idle.clear()
-
-    def _expect_same(self, batch: Batch, embeds: Tensor | None = None) -> None:
+    def expect_same(self, batch: Batch) -> None:
+        """Under tensor parallelism, raises on every rank unless all have this batch."""
         if self.tp_group:
             arrays = (batch.sequences, batch.positions, batch.ids, batch.types)
             given = (array for array in (*arrays, batch.logits_indices) if array is not None)
-            self.tp_group.expect_same("inputs", b"".join(a.tobytes() for a in given), self.device)
-            if embeds is not None:
-                self.tp_group.expect_close("inputs", embeds)
+            self.tp_group.expect_same("inputs", b"".join(a.tobytes() for a in given))
+            if batch.embeds is not None:
+                self.tp_group.expect_close("inputs", batch.embeds)
 
-    def _bucket(self, shape: Shape) -> Shape:
-        """Rounds a shape up to one of a few, so that mixed lengths share recordings."""
-        if not self.asynchronous:
-            return shape
-        tokens = min(_round_up(shape.tokens), self._max_recorded)
-        sequences, max_rows = _round_up(shape.sequences), shape.max_rows
-        if max_rows > 1:
-            max_rows = min(max(_power_of_two(max_rows), _MIN_ROWS), tokens)
-            # With a cache, idle sequences would take the place of splits of the keys.
-            fewest = 1 if shape.cached else _MIN_UNCACHED_SEQUENCES
-            sequences = max(_power_of_two(shape.sequences), fewest)
-        return shape._replace(tokens=tokens, sequences=sequences, max_rows=max_rows)
-
-    def _unrecorded(self, shape: Shape, head: Linear | None, *, idle_rows: bool = False) -> _Lent:
-        forward_pass = ForwardPass(self.stack, self.tp_group, shape, head, reused=idle_rows)
-        return forward_pass, partial(forward_pass.launch, Kernels(self.device))
+    def _shape_of(self, batch: Batch, cache: KvCache | None) -> tuple[Shape, list[Members]]:
+        sdpa_rows = self._sdpa_rows
+        if isinstance(cache, PagedKvCache) and cache.is_int8:  # SDPA would not see the codes
+            sdpa_rows = math.inf
+        elif cache is None and self.dtype != torch.float32 and batch.sequences[:, 3].any():
+            sdpa_rows = math.inf  # padding needs a mask, which SDPA's fastest kernels do not take
+        members = group_sequences(batch, sdpa_rows)
+        return shape_of(batch, cache, members), members
 
     @torch.inference_mode(False)
-    def _record(self, key: Hashable, shape: Shape, head: Linear | None) -> Recording:
-        forward_pass = ForwardPass(self.stack, self.tp_group, shape, head, reused=True)
-        nbytes = 0
+    def _record(
+        self,
+        key: Hashable,
+        shape: Shape,
+        head: Linear | None,
+        shared: Workspace | None,
+        *,
+        for_capture: bool = False,
+    ) -> Recording:
+        workspace = Workspace(self.device, shared, zeroed=True)
+        forward_pass = ForwardPass(self.stack, self.tp_group, shape, head, workspace)
+        replay = record(
+            self.device,
+            forward_pass.launch,
+            workspace=workspace,
+            libraries=True,
+            for_capture=for_capture,
+        )
+        return Recording(key, forward_pass, replay, workspace.nbytes + forward_pass.inputs.nbytes)
 
-        def launch(kernels: Kernels) -> None:
-            nonlocal nbytes
-            forward_pass.launch(kernels)  # which allocates most of the buffers
-            nbytes = forward_pass.nbytes + kernels.scratch_bytes
 
-        replay = record(self.device, launch)
-        return Recording(key, forward_pass, replay, nbytes)
+def max_recorded_tokens(stack: Stack, *, sharded: bool) -> int:
+    """Returns the most tokens in a recorded pass: about as many as the shared workspace holds.
+
+    That is fewer for a wider model, whose longer passes hide the host's time anyway.
+    """
+    backend, size = backend_for(stack.device), stack.dtype.itemsize
+    most, room = backend.max_recorded_tokens, MAX_IDLE_BYTES[stack.device.type]
+    if sharded:  # ranks may differ in width, but must round their passes alike
+        return min(_SHARDED_RECORDED_TOKENS, most)
+    weights = stack.distinct_weights
+    dequantized = [
+        math.prod(weight.shape)
+        for weight in weights
+        if (encoding := encoding_of(weight))
+        and prefers_blas(backend, stack.dtype, encoding, most, *weight.shape)
+    ]
+    fitting = (room - size * max(dequantized, default=0)) // stack.activation_bytes
+    return min(max(fitting, _ALWAYS_RECORDED_TOKENS), most)
 
 
-def _identity(head: Linear) -> Hashable:
+def _sdpa_rows(stack: Stack) -> float:
+    """Returns the length from which SDPA is faster for some layer, which may be infinite."""
+    backend, dtype = backend_for(stack.device), DTYPES.index(stack.dtype)
+    attention = (part for part in stack.cached_sublayers if isinstance(part, Attention))
+    head_dims = {part.head_dim for part in attention if part.options.is_plain}
+
+    def is_faster(rows: int) -> bool:
+        return any(backend.prefers_sdpa(dtype, rows, head_dim) for head_dim in head_dims)
+
+    return bisect_left(range(MAX_KEYS), True, key=is_faster) if is_faster(MAX_KEYS) else math.inf
+
+
+def _key(shape: Shape, head: Linear | None, stream: int, shared: Workspace | None) -> Hashable:
+    """A returned recording may still be running, so only its own stream may use it next."""
+    if head is None:
+        return shape, stream, shared
     weight = head.weight.codes if isinstance(head.weight, QuantizedMatrix) else head.weight
-    return weight.data_ptr(), weight.shape, None if head.bias is None else head.bias.data_ptr()
-
-
-def _power_of_two(count: int) -> int:
-    """Rounds up to a power of two."""
-    return 1 << (count - 1).bit_length()
-
-
-def _round_up(count: int) -> int:
-    """Rounds up to 1, 2, 4, 8, a multiple of 16 or, past 128, to the tiled GEMM's 64."""
-    step = 16 if count <= 128 else 64
-    return _power_of_two(count) if count <= 16 else -(-count // step) * step
+    bias = None if head.bias is None else head.bias.data_ptr()
+    return shape, stream, shared, weight.data_ptr(), weight.shape, bias

@@ -84,6 +84,16 @@ class Stack:
     def projections(self) -> list[Linear]:
         return [linear for sublayer in self.sublayers for linear in sublayer.projections()]
 
+    @cached_property
+    def distinct_weights(self) -> list[Weight]:
+        """One of each shape, of the matrices that go through `Kernels.linear`."""
+        return [*{w.shape: w for part in self.sublayers for w in part.linear_weights()}.values()]
+
+    @property
+    def activation_bytes(self) -> int:
+        """About how much memory a token takes in a pass: each product's input and output."""
+        return self.dtype.itemsize * sum(sum(weight.shape) for weight in self.distinct_weights)
+
     def adapter_set(self, adapters: Sequence[Adapter]) -> AdapterSet | None:
         """Returns the adapters' tables for this stack, or None if they adapt nothing."""
         # Some projections of a float32 residual stream could not read 16-bit matrices.

@@ -58,6 +58,14 @@ def shard_width(width: int, rank: int, size: int) -> range:
     return range(own.start, width if rank == size - 1 else own.stop)
 
 
+def vocabulary_share(vocabulary: int, size: int) -> int:
+    """Returns how many of the head's rows each rank computes. The last ranks may have fewer.
+
+    Shares are multiples of 8, so that each starts on a 16-byte boundary.
+    """
+    return vocabulary if size == 1 else -(-vocabulary // (8 * size)) * 8
+
+
 def specs_of_parts(spans: Iterable[range], lengths: Sequence[int], dim: int) -> list[ShardSpec]:
     """Turns spans of a fused tensor into a spec for each part, of which `lengths` are the sizes."""
     specs, start = [], 0

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastinf import _C
 from fastinf.kernels.backends import MISDECODING, backend_for, is_gpu
-from fastinf.kernels.launch import Kernels, Replay, record
+from fastinf.kernels.launch import Kernels
+from fastinf.kernels.recording import Replay, record
 from fastinf.kernels.weight import QuantizedMatrix, Weight
 from fastinf.probes.cases import Dequantize, Operands, Probe, Random, poisoned
 

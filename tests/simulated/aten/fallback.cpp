@@ -87,6 +87,13 @@ bool synchronizes(const OperatorHandle& op, std::span<const IValue> arguments) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+// Such a copy may wait for the stream, even if it is not blocking.
+bool is_pageable_upload(const OperatorHandle& op, std::span<const IValue> arguments) {
+  if (!is_copy(op)) return false;
+  const at::Tensor& source = arguments[1].toTensor();
+  return source.is_cpu() && source.dim() > 0 && source.numel() > 0 && !source.is_pinned();
+}
+
 // Whether the op gives the GPU no work: it allocates, makes a view or changes a tensor's shape.
 bool stays_on_host(const OperatorHandle& op) {
   const auto& results = op.schema().returns();
@@ -123,7 +130,7 @@ void run_on_host(const OperatorHandle& op, Stack& stack) {
   }
 }
 
-// A capture runs nothing, so only an op whose result is its own first argument is within reach:
+// A capture runs nothing, so only an op whose result is one of its arguments is within reach:
 // the shape of any other's is not known until it has run.
 void capture_op(const OperatorHandle& op, Stack& stack, int device, cudaStream_t stream) {
   const auto& schema = op.schema();
@@ -134,15 +141,18 @@ void capture_op(const OperatorHandle& op, Stack& stack, int device, cudaStream_t
   }
   // A graph would keep the address of the host's memory, and not its contents.
   TORCH_CHECK(!from_host, "Cannot copy between CPU and CUDA tensors during CUDA graph capture");
-  TORCH_CHECK_NOT_IMPLEMENTED(
-      schema.returns().size() == 1 && schema.is_mutable({c10::SchemaArgType::input, 0}),
-      "the simulated GPU captures only in-place ops, and not ", schema.name());
+  const auto written = std::ranges::find_if(schema.arguments(), [](const c10::Argument& argument) {
+    return argument.alias_info() && argument.alias_info()->isWrite();
+  });
+  TORCH_CHECK_NOT_IMPLEMENTED(schema.returns().size() == 1 && written != schema.arguments().end(),
+                              "the simulated GPU captures only in-place and out= ops, and not ",
+                              schema.name());
   const auto replay = [op, arguments](Occasion) {
     Stack copy = arguments;
     run_on_host(op, copy);
   };
   enqueue(stream, {device, replay}, /*dependent=*/false);
-  stack.push_back(arguments[0]);
+  stack.push_back(arguments[written - schema.arguments().begin()]);
 }
 
 void fallback(const OperatorHandle& op, Stack* stack) {
@@ -152,6 +162,7 @@ void fallback(const OperatorHandle& op, Stack* stack) {
     const int device = use_current_device();
     const cudaStream_t stream = current_stream(device);
     const bool waits = synchronizes(op, arguments);
+    if (is_pageable_upload(op, arguments)) count("pageable uploads");
     checked([&] { waits ? synchronize_stream(stream, device) : check_sticky_error(device); });
     if (capture_of(stream)) return capture_op(op, *stack, device, stream);
   }

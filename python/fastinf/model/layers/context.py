@@ -1,14 +1,16 @@
 """What a sublayer launches with: the kernels, the pass's buffers and the residual stream."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import Activation, KvTable, Norm, StateTable
+from fastinf.kernels.workspace import Workspace
 from fastinf.model.adapters import TokenAdapters, project
 from fastinf.model.spec import ResidualKind, Rope
 from fastinf.model.weights import Linear
@@ -29,21 +31,16 @@ class Residual(NamedTuple):
         return self.out_scale is not None or self.out_factor != 1
 
 
-class Buffers:
+class Buffers(NamedTuple):
     """[tokens, width] activations by name. Sublayers that ask for the same one share it."""
 
-    def __init__(self, tokens: int, allocate: Callable[[int, int], Tensor]) -> None:
-        self._tokens, self._allocate = tokens, allocate
-        self._tensors: dict[tuple[str, int], Tensor] = {}
+    workspace: Workspace
+    scope: str  # buffers of different scopes never overlap
+    tokens: int
+    dtype: torch.dtype
 
     def __call__(self, name: str, width: int) -> Tensor:
-        if (name, width) not in self._tensors:
-            self._tensors[name, width] = self._allocate(self._tokens, width)
-        return self._tensors[name, width]
-
-    @property
-    def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors.values())
+        return self.workspace((self.scope, name, width), (self.tokens, width), self.dtype)
 
 
 @dataclass
