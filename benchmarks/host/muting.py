@@ -110,11 +110,16 @@ def muted() -> Iterator[None]:
         count("cuBLAS")
         return out if out.numel() else x.new_empty(x.size(0), weight.size(1))
 
+    def linear(x: Tensor, weight: Tensor, _: Tensor | None) -> Tensor:
+        count("cuBLAS")
+        return x.new_empty(*x.shape[:-1], weight.size(0))
+
     with ExitStack() as stack:
         patch = partial(mock.patch.object, create=True)
         stack.enter_context(patch(torch, "mm", mm))
         stack.enter_context(patch(torch, "addmm", lambda _, *rest, out: mm(*rest, out=out)))
         stack.enter_context(patch(Tensor, "addmm_", lambda *_: count("cuBLAS")))
+        stack.enter_context(patch(torch.nn.functional, "linear", linear))  # BERT's pooler
         stack.enter_context(patch(state, "muted", True))
         gc.collect()
         gc.freeze()  # as the server does

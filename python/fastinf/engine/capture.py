@@ -107,8 +107,8 @@ def _capture_all(recordings: list[Recording], tp_group: TPGroup | None) -> str |
     trial.forward_pass.output.fill_(torch.nan)
     trial.replay()
     # NCCL may add in another order inside a graph.
-    error = (trial.forward_pass.output[0] - expected[0]).abs().max()
-    agrees = error <= 0.05 * expected[0].abs().max()
+    gap = (trial.forward_pass.output[0] - expected[0]).abs().max()
+    agrees = gap <= 0.05 * expected[0].abs().max()
     return together(None if agrees else "a graph gave other logits than its own launches")
 
 

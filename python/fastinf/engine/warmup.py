@@ -59,6 +59,7 @@ def _warm_up_and_measure(
     return memory.cache_budget(device, free, fraction)
 
 
+@torch.inference_mode(False)  # a capture allocates tensors that the engine's thread will write
 @torch.no_grad()
 def _warm_up(model: PagedModel, max_tokens: int, *, run: bool) -> PagedKvCache:
     """Allocates, or with `run` runs, the largest pass, and then captures the usual ones.

@@ -113,7 +113,7 @@ def checked_forward(
             _expect("a one-row step with the head", errors, allowance(noisy, clean))
         step = fused(**_part(inputs, slice(-1, None)), **{CACHE: prefill[CACHE]})
         compare("a decode step", step.last_hidden_state, slice(-1, None))
-    runner.recordings.clear()
+    runner.forget()
     return fused
 
 

@@ -96,10 +96,10 @@ def _attend(
     mask = None if causal else call.key_mask
     if causal and call.has_idle_queries and call.key_mask is not None:
         mask, causal = call.key_mask.expand(-1, -1, call.size[1], -1).tril(), False
-    batches = (x.unflatten(0, call.size).transpose(1, 2) for x in (queries, keys, values))
-    grouped = keys.size(1) < queries.size(1)
+    query, key, value = (x.unflatten(0, call.size).transpose(1, 2) for x in (queries, keys, values))
+    grouped = key.size(1) < query.size(1)
     out = scaled_dot_product_attention(
-        *batches, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped
+        query, key, value, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped
     )
     out = out.transpose(1, 2).flatten(0, 1)
     if gate is not None:

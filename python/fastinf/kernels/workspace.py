@@ -38,7 +38,7 @@ class Workspace:
         """Returns a contiguous buffer, and the very same one for the same arguments."""
         if (view := self._views.get((name, shape, dtype))) is None:
             size = math.prod(shape)
-            block = self._shared and self._shared._block(name, size, dtype)
+            block = self._shared._block(name, size, dtype) if self._shared else None
             block = self._block(name, size, dtype) if block is None else block
             assert block is not None
             view = self._views[name, shape, dtype] = block[:size].view(shape)

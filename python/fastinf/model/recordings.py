@@ -44,10 +44,16 @@ class RecordingCache:
 
     def __init__(self, device: torch.device, *, exclusive: bool = False) -> None:
         self.exclusive = exclusive
-        self._device, self._max_bytes = device, MAX_IDLE_BYTES[device.type]
+        self._max_bytes = MAX_IDLE_BYTES[device.type]
         self._pinned: dict[Hashable, Recording] = {}
+        self._idle: list[Recording] = []  # the least recently used first
+        self._uses: Counter[Hashable] = Counter()
+        self._passes = 0
+        limit = None if exclusive else self._max_bytes
+        self._workspace = Workspace(device, zeroed=True, max_bytes=limit)
+        self._stream: int | None = None  # which the workspace serves
+        self._is_claimed = False
         self._lock = threading.Lock()
-        self.clear()
 
     def __len__(self) -> int:
         return len(self._idle) + len(self._pinned)
@@ -67,7 +73,7 @@ class RecordingCache:
             return self._workspace
 
     def release(self, workspace: Workspace | None) -> None:
-        if workspace is self._workspace:  # and not one from before `clear`
+        if workspace:
             self._is_claimed = False
 
     def take(self, key: Hashable) -> Recording | None:
@@ -108,15 +114,9 @@ class RecordingCache:
 
     def call_when_freed(self, function: Callable[[], object]) -> None:
         """Calls `function` after the pinned recordings have gone: with the cache, or at exit."""
-        weakref.finalize(self, lambda pinned: (pinned.clear(), function()), self._pinned)
 
-    def clear(self) -> None:
-        with self._lock:
-            self._idle: list[Recording] = []  # the least recently used first
-            self._pinned.clear()
-            self._uses: Counter[Hashable] = Counter()
-            self._passes = 0
-            limit = None if self.exclusive else self._max_bytes
-            self._workspace = Workspace(self._device, zeroed=True, max_bytes=limit)
-            self._stream: int | None = None
-            self._is_claimed = False
+        def free(pinned: dict[Hashable, Recording]) -> None:
+            pinned.clear()
+            function()
+
+        weakref.finalize(self, free, self._pinned)

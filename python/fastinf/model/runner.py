@@ -148,6 +148,10 @@ class Runner:
         with self.step(batch, cache) as step:
             return unpack(step.run())
 
+    def forget(self) -> None:
+        """Frees the recordings that all callers share, and their workspace."""
+        self.recordings = RecordingCache(self.device)
+
     def recordings_for(self, owner: object) -> RecordingCache:
         """Returns an exclusive cache, which lasts as long as both `owner` and these weights do."""
         if owner not in self._exclusive:
