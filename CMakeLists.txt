@@ -26,19 +26,19 @@ if(FASTINF_CUDA)
   include(cmake/CudaArchitectures.cmake)
 endif()
 
-pybind11_add_module(_C NO_EXTRAS
-  csrc/bindings/module.cpp
+add_library(fastinf_bindings OBJECT
   csrc/bindings/arguments.cpp
-  csrc/bindings/build_id.cpp
-  csrc/bindings/fingerprint.cpp
   csrc/bindings/operands.cpp
   csrc/bindings/product_arguments.cpp
   csrc/bindings/queue.cpp
   csrc/bindings/tensor.cpp)
+target_link_libraries(fastinf_bindings PRIVATE pybind11::module)
+pybind11_add_module(_C NO_EXTRAS
+  csrc/bindings/module.cpp csrc/bindings/build_id.cpp csrc/bindings/fingerprint.cpp)
 
 add_subdirectory(csrc/cpu)
 add_subdirectory(csrc/cuda)
-target_link_libraries(_C PRIVATE fastinf_cpu fastinf_cuda)
+target_link_libraries(_C PRIVATE fastinf_bindings fastinf_cpu fastinf_cuda)
 # Our CUDA runtime's symbols must not meet those of the one that torch has loaded.
 target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 target_link_options(_C PRIVATE LINKER:--build-id=sha1)
@@ -47,4 +47,10 @@ install(TARGETS _C DESTINATION fastinf)
 
 if(FASTINF_EMULATOR)
   add_subdirectory(tests/emulator)
+endif()
+# Modules for the tests, which are built only on request.
+if(FASTINF_CUDA AND FASTINF_KEEP_PTX AND SIMULATED_PYTHON)
+  include_directories(tests)
+  add_subdirectory(tests/ptx EXCLUDE_FROM_ALL)
+  add_subdirectory(tests/simulated EXCLUDE_FROM_ALL)
 endif()

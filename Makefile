@@ -25,17 +25,22 @@ TOOLS_PIP := $(TOOLS)/bin/python -m pip --quiet
 PYTEST := $(VENV)/bin/python -m pytest --quiet --numprocesses auto
 # With arguments, one of `make test`'s two runs may well select nothing.
 OR_NOTHING_SELECTED := $(if $(PYTEST_ARGS),|| test $$? -eq 5)
+# The tests' modules are built in the wheel's folder, from its objects and its PTX.
+BUILD := build/wheel
+export FASTINF_KEEP_PTX := ON
 SIMULATE := tests/simulated/run
+COVERAGE := build/coverage
 # Succeeds where the simulated GPU can be built, and otherwise says why not.
 CAN_SIMULATE := $(VENV)/bin/python tests/simulated/requirements.py > /dev/null
 
 .NOTPARALLEL:
-.PHONY: demo serve gpu-demo test test-oldest sanitize disassembly lint install wheel clean
-.PHONY: harness emulator emulator_asan simulated
+.PHONY: demo serve gpu-demo test test-oldest coverage calibrate disassembly lint install wheel clean
+.PHONY: harness simulated
 
 # The demos compile for this machine alone.
-demo serve gpu-demo: export FASTINF_CUDA ?= $(if $(GPUS),ON,OFF)
-demo serve gpu-demo: export CUDAARCHS ?= $(GPUS)
+demo serve: export FASTINF_CUDA ?= $(if $(GPUS),ON,OFF)
+demo serve: export CUDAARCHS ?= $(GPUS)
+gpu-demo: export CUDAARCHS ?= $(or $(GPUS),90-virtual)
 demo: install
 	$(VENV)/bin/fastinf generate $(DEMO_MODEL) "Why is the sky blue?" --max-new-tokens 128
 
@@ -47,20 +52,28 @@ gpu-demo: install $(if $(GPUS),,simulated)
 	$(if $(GPUS),,$(SIMULATE)) $(VENV)/bin/python ci/gpu_demo.py
 
 # The second run adds the `cuda` cases, on the simulated GPU.
-test: install $(VENV)/.dev emulator simulated
+test: install $(VENV)/.dev simulated
 	$(PYTEST) $(PYTEST_ARGS) $(OR_NOTHING_SELECTED)
-	if $(CAN_SIMULATE); then $(SIMULATE) $(PYTEST) --gpu-cases $(PYTEST_ARGS) $(OR_NOTHING_SELECTED); fi
+	rm -rf $(COVERAGE)
+	if $(CAN_SIMULATE); then SIMULATED_COVERAGE=$(abspath $(COVERAGE)) \
+	  $(SIMULATE) $(PYTEST) --gpu-cases $(PYTEST_ARGS) $(OR_NOTHING_SELECTED); fi
+
+# Of the last `make test`.
+coverage:
+	$(VENV)/bin/python ci/ptx-coverage --least 90
 
 # The newer huggingface-hub underneath names a pytest plugin that the older one lacks.
 test-oldest: install $(VENV)/.dev build/oldest/.installed
 	PYTHONPATH=$(abspath build/oldest) $(PYTEST) --disable-plugin-autoload -p xdist \
-	  tests/models -m "not hub" -k "not emulator"
+	  tests/models -m "not hub"
 
 # With lm-eval installed, `make test` also scores a task through the server.
 harness: build/harness/.installed
 
-sanitize: install $(VENV)/.dev emulator_asan
-	tests/emulator/sanitize --quiet --numprocesses auto tests/ops $(PYTEST_ARGS)
+# Holds the PTX interpreter to Triton's and CUTLASS's kernels, with the nvcc that built the wheel.
+calibrate: simulated build/calibration/.installed
+	CUDACXX=$$(sed -n 's/^CMAKE_CUDA_COMPILER:.*=//p' $(BUILD)/CMakeCache.txt) \
+	  PYTHONPATH=$(abspath build/calibration) $(PYTEST) tests/ptx/calibration/calibrate.py
 
 disassembly: install $(VENV)/.dev
 	ci/check-disassembly
@@ -82,20 +95,18 @@ wheel: $(TOOLS)/.installed
 	  print(*build.get_requires_for_build_wheel(), sep="\n")' > $(TOOLS)/nvcc.txt
 	test -z "$$(cat $(TOOLS)/nvcc.txt)" || $(TOOLS_PIP) install -r $(TOOLS)/nvcc.txt
 	rm -rf dist
-	$(TOOLS)/bin/python -c 'from scikit_build_core import build; build.build_wheel("dist")'
-
-emulator emulator_asan: build/emulator/build.ninja
-	$(TOOLS)/bin/cmake --build build/emulator --target _$@
+	$(TOOLS)/bin/python -c 'from scikit_build_core import build; \
+	  build.build_wheel("dist", {"build-dir": "$(BUILD)"})'
 
 # It is built against the installed torch, so CMake looks at that afresh.
-simulated: build/emulator/build.ninja $(VENV)/.dev
+simulated: wheel $(VENV)/.dev
 	if $(CAN_SIMULATE); then \
-	  $(TOOLS)/bin/cmake build/emulator -DSIMULATED_PYTHON=$(abspath $(VENV))/bin/python && \
-	  $(TOOLS)/bin/cmake --build build/emulator --target _simulated; \
-	else rm -f tests/simulated/*.so; fi
+	  $(TOOLS)/bin/cmake $(BUILD) -DSIMULATED_PYTHON=$(abspath $(VENV))/bin/python && \
+	  $(TOOLS)/bin/cmake --build $(BUILD) --target _simulated; \
+	else rm -f tests/ptx/*.so tests/simulated/*.so; fi
 
 clean:
-	rm -rf build dist tests/emulator/asan tests/emulator/*.so tests/simulated/*.so
+	rm -rf build dist tests/emulator/asan tests/emulator/*.so tests/ptx/*.so tests/ptx/*.ptx tests/simulated/*.so
 
 $(VENV)/bin/python $(TOOLS)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -115,15 +126,16 @@ build/harness/.installed: pyproject.toml | $(VENV)/.torch
 	$(PIP) install --no-compile --target $(@D) --no-deps lm-eval==0.4.13
 	touch $@
 
+# torch would use a Triton that it found in the environment.
+build/calibration/.installed: pyproject.toml | $(VENV)/.torch
+	rm -rf $(@D)
+	$(PIP) install --no-compile --target $(@D) --group calibration
+	touch $@
+
 $(TOOLS)/.installed: pyproject.toml | $(TOOLS)/bin/python
 	$(TOOLS_PIP) install 'pip>=25.1'
 	$(TOOLS_PIP) install --group build
 	touch $@
-
-build/emulator/build.ninja: | $(TOOLS)/.installed
-	$(TOOLS)/bin/cmake -S . -B $(@D) -G Ninja -DFASTINF_CUDA=OFF -DFASTINF_EMULATOR=ON \
-	  -DPython_EXECUTABLE=$(abspath $(TOOLS))/bin/python \
-	  -Dpybind11_DIR="$$($(TOOLS)/bin/python -m pybind11 --cmakedir)"
 
 build/oldest/.installed: Makefile | $(VENV)/.torch
 	$(PIP) install --no-compile --upgrade --no-warn-conflicts --target $(@D) $(OLDEST_TRANSFORMERS)

@@ -1,6 +1,6 @@
-"""Generates with a real model on CUDA graphs, and holds the result against stock transformers.
+"""Runs a real model on CUDA graphs, in `generate` and in an engine, against stock transformers.
 
-`make gpu-demo` runs it on a GPU where there is one, and otherwise on the simulated device.
+`make gpu-demo` runs it on a GPU where there is one, and otherwise on nvcc's PTX, interpreted.
 """
 
 import copy
@@ -20,8 +20,8 @@ import fastinf
 from fastinf.kernels.backends import backend_for
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT = "The sky is blue because"
-NEW_TOKENS = 16
+PROMPTS = ["The sky is blue because", "def fib(n):", "Once upon a time, there was a"]
+NEW_TOKENS = 8
 GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
 
 
@@ -36,33 +36,73 @@ def counting_replays(device: torch.device) -> Iterator[Counter[str]]:
     """Counts the recordings that run, as "graphs" or as "lists" of launches."""
     recording = sys.modules[type(backend_for(device)).__module__].Recording
     counts, replay = Counter[str](), recording.replay
+    replay_capture = torch.cuda.CUDAGraph.replay
 
     def counted(self: Any, stream: int) -> None:
         counts["graphs" if self.is_graph else "lists"] += 1
         replay(self, stream)
 
-    with mock.patch.object(recording, "replay", counted):
+    def counted_capture(self: Any) -> None:
+        counts["graphs"] += 1
+        replay_capture(self)
+
+    with (
+        mock.patch.object(recording, "replay", counted),
+        mock.patch.object(torch.cuda.CUDAGraph, "replay", counted_capture),
+    ):
         yield counts
 
 
-def generate(stock: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """What a replaced copy of the model generates, and the logits behind each new token."""
-    model = fastinf.replace(copy.deepcopy(stock), strict=True)
+def require_graphs(replays: Counter[str]) -> None:
+    require(
+        replays["graphs"] >= NEW_TOKENS - 1 and not replays["lists"],
+        f"a prompt pass and {NEW_TOKENS - 1} decode steps made {replays['graphs']} graph launches",
+    )
+
+
+def generate(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """What a replaced model generates, and the logits behind each new token."""
     model(ids[:, :1])  # the first call checks the kernels, on graphs that must not count
     with counting_replays(ids.device) as replays:
         found = model.generate(ids, **GREEDY, output_logits=True, return_dict_in_generate=True)
     calls = fastinf.explain(model)
     require(calls.native_generations == 1 and not calls.fallbacks, "every pass ran fused")
-    require(
-        replays["graphs"] >= NEW_TOKENS - 1 and not replays["lists"],
-        f"{NEW_TOKENS - 1} decode steps ran on {replays['graphs']} graph launches",
-    )
+    require_graphs(replays)
     return found.sequences, torch.cat(found.logits)
+
+
+def serve(model: Any, prompts: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
+    """For each prompt of one batch: the whole sequence, and each new token's log-probability."""
+    limits = {"cache_bytes": 64 << 20, "max_sequences": 4, "max_batch_tokens": 32}
+    engine = fastinf.Engine(model, **limits)
+    with counting_replays(model.device) as replays:
+        answers = engine.generate([ids[0].tolist() for ids in prompts], **GREEDY, logprobs=0)
+    require_graphs(replays)
+    return [
+        (
+            torch.cat([ids, ids.new_tensor([answer.tokens])], 1),
+            torch.tensor([entry.logprob for entry in answer.logprobs], device=ids.device),
+        )
+        for ids, answer in zip(prompts, answers, strict=True)
+    ]
 
 
 def forced_logits(model: Any, sequences: Tensor) -> Tensor:
     """The model's logits for each new token, given our tokens before it."""
-    return model(sequences[:, :-1]).logits[0, -NEW_TOKENS:]
+    return model(sequences[:, :-1]).logits[0, -NEW_TOKENS:].float()
+
+
+def forced_logprobs(model: Any, sequences: Tensor) -> Tensor:
+    chosen = sequences[0, -NEW_TOKENS:, None]
+    return forced_logits(model, sequences).log_softmax(1).gather(1, chosen)[:, 0]
+
+
+def require_as_close(what: str, ours: Tensor, theirs: Tensor, expected: Tensor) -> None:
+    """Compares the root-mean-square errors of the worst rows."""
+    mine, stock = ((found - expected).square().mean(-1).sqrt().max() for found in (ours, theirs))
+    require(
+        mine <= 2 * stock, f"{what} are {mine:.3f} (RMS) from float32's, and stock's {stock:.3f}"
+    )
 
 
 @torch.no_grad()
@@ -70,34 +110,46 @@ def main() -> None:
     start = time.perf_counter()
     if not torch.cuda.is_available():
         sys.exit("torch sees no GPU: `make gpu-demo` falls back on the simulated one")
-    kind = "the simulated device, and no GPU" if "simulated" in sys.modules else "a GPU"
+    kind = "nvcc's PTX, and no GPU" if "simulated" in sys.modules else "a GPU"
     print(f"{MODEL} on {kind}: {torch.cuda.get_device_name()}")
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    ids = tokenizer(PROMPT, return_tensors="pt").input_ids.cuda()
+    prompts = [tokenizer(prompt, return_tensors="pt").input_ids.cuda() for prompt in PROMPTS]
 
-    def load(dtype: torch.dtype) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).cuda()
+    def load(dtype: torch.dtype) -> tuple[Any, Any]:
+        stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).cuda()
+        return stock, fastinf.replace(copy.deepcopy(stock), strict=True)
 
-    print("float32")
-    exact = load(torch.float32)
-    sequences, _ = generate(exact, ids)
-    print(f"  {tokenizer.decode(sequences[0])!r}")
-    require(sequences.equal(exact.generate(ids, **GREEDY)), "the tokens are stock's")
+    def show(*sequences: Tensor) -> None:
+        for ids in sequences:
+            print(f"  {tokenizer.decode(ids[0])!r}")
 
-    print("bfloat16")
-    stock = load(torch.bfloat16)
-    sequences, logits = generate(stock, ids)
-    print(f"  {tokenizer.decode(sequences[0])!r}")
-    expected = forced_logits(exact, sequences)
-    ours, theirs = (
-        (found - expected).square().mean(1).sqrt().max()
-        for found in (logits, forced_logits(stock, sequences))
+    print("float32, generate")
+    exact, model = load(torch.float32)
+    expected = [exact.generate(ids, **GREEDY) for ids in prompts]
+    sequence, _ = generate(model, prompts[0])
+    show(sequence)
+    require(sequence.equal(expected[0]), "the tokens are stock's")
+
+    print(f"float32, an engine with {len(prompts)} requests")
+    sequences, _ = zip(*serve(model, prompts), strict=True)
+    show(*sequences)
+    require(all(map(torch.equal, sequences, expected)), "the tokens are stock's")
+
+    print("bfloat16, generate")
+    stock, model = load(torch.bfloat16)
+    sequence, logits = generate(model, prompts[0])
+    show(sequence)
+    references = (forced_logits(each, sequence) for each in (stock, exact))
+    require_as_close("the worst token's logits", logits, *references)
+
+    print(f"bfloat16, an engine with {len(prompts)} requests")
+    sequences, logprobs = zip(*serve(model, prompts), strict=True)
+    show(*sequences)
+    references = (
+        torch.cat([forced_logprobs(each, ids) for ids in sequences]) for each in (stock, exact)
     )
-    require(
-        ours <= 2 * theirs,
-        f"the worst token's logits are {ours:.3f} (RMS) from float32's, and stock's {theirs:.3f}",
-    )
+    require_as_close("the tokens' log-probabilities", torch.cat(logprobs), *references)
     print(f"Passed in {time.perf_counter() - start:.0f} s.")
 
 

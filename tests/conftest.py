@@ -1,7 +1,7 @@
 """The back ends and devices that tests run on."""
 
-import importlib
 import os
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import NamedTuple
 
@@ -12,20 +12,17 @@ import torch
 from fastinf import _C
 from fastinf.kernels.backends import BACKENDS, backend_for
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 GPUS = ["cuda"] if torch.cuda.is_available() else []
-EMULATED_ARCHS = {"emulator-sm75": 75, "emulator-sm80": 80}
 CPUS = [f"cpu-{isa}" for isa in _C.cpu_instruction_sets()]
-BACKEND_NAMES = [*CPUS, *EMULATED_ARCHS, *GPUS]
-# Whole models meet the CUDA kernels on a GPU, real or simulated, and in the emulator failing that.
-MODEL_BACKEND_NAMES = [*CPUS, *GPUS] if GPUS or simulated.is_built() else BACKEND_NAMES
+# The simulated GPU is an sm_90, and becomes each of these too.
+OLDER_GPUS = {"cuda-sm75": 75, "cuda-sm80": 80} if simulated.ACTIVE else {}
 
 
 class Backend(NamedTuple):
     name: str
     device: torch.device
     native: _C.Backend
-    emulated: bool
 
 
 def pytest_addoption(parser):
@@ -59,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _is_gpu_case(item):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    on_cuda = any(isinstance(value, str) and value == "cuda" for value in values)
+    on_cuda = any(isinstance(value, str) and value in ("cuda", *OLDER_GPUS) for value in values)
     return on_cuda or item.get_closest_marker("simulated") is not None
 
 
@@ -72,42 +69,50 @@ def _no_rule_of_cuda_is_broken():
 
 
 @cache
-def _backend(name):
+def _native(name):
+    return _C.cuda_backend(0) if name in OLDER_GPUS else _C.cpu_backend(name.removeprefix("cpu-"))
+
+
+@contextmanager
+def _serving(name):
     if name == "cuda":
-        device = torch.device("cuda", 0)
-        return Backend(name, device, backend_for(device), emulated=False)
-    if name in EMULATED_ARCHS:
-        try:
-            emulator = importlib.import_module("emulator._emulator")
-        except ImportError as error:
-            pytest.fail(
-                f"the emulator does not load ({error}): `make test` builds it, "
-                "and -k 'not emulator' leaves it out",
-                pytrace=False,
-            )
-        native = emulator.backend(arch=EMULATED_ARCHS[name], sm_count=4, seed=0)
-        return Backend(name, CPU, native, emulated=True)
-    return Backend(name, CPU, _C.cpu_backend(name.removeprefix("cpu-")), emulated=False)
+        yield Backend(name, GPU, backend_for(GPU))
+        return
+    is_gpu = name in OLDER_GPUS
+    with simulated.configured(arch=OLDER_GPUS[name], sm_count=4) if is_gpu else nullcontext():
+        chosen = Backend(name, GPU if is_gpu else CPU, _native(name))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(BACKENDS, chosen.device, chosen.native)
+            yield chosen
 
 
-def _serve(name, monkeypatch):
-    chosen = _backend(name)
-    monkeypatch.setitem(BACKENDS, chosen.device, chosen.native)
-    return chosen
-
-
-@pytest.fixture(params=BACKEND_NAMES)
-def backend(request, monkeypatch):
+@pytest.fixture(params=[*CPUS, *OLDER_GPUS, *GPUS])
+def backend(request):
     """Makes each back end in turn the one that serves its device."""
-    return _serve(request.param, monkeypatch)
+    with _serving(request.param) as chosen:
+        yield chosen
 
 
-@pytest.fixture(params=MODEL_BACKEND_NAMES)
-def model_backend(request, monkeypatch):
-    """As `backend`, for tests of whole models."""
-    return _serve(request.param, monkeypatch)
+@pytest.fixture(params=[*CPUS, *GPUS])
+def model_backend(request):
+    """As `backend`, for tests of whole models, which leave out the older simulated GPUs."""
+    with _serving(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def simulate():
+    """Changes the simulated GPU's settings for the rest of the test, and returns its back end."""
+    with ExitStack() as stack:
+
+        def configure(**settings):
+            stack.close()
+            stack.enter_context(simulated.configured(**settings))
+            return backend_for(GPU)
+
+        yield configure
 
 
 @pytest.fixture(params=["cpu", *GPUS])
 def device(request):
-    return torch.device("cuda", 0) if request.param == "cuda" else CPU
+    return GPU if request.param == "cuda" else CPU

@@ -5,10 +5,8 @@ import re
 
 import manual
 import pytest
-import torch
 
 import fastinf
-from fastinf.kernels.backends import BACKENDS, backend_for
 from fastinf.policies import base
 
 DOCS = manual.ROOT / "docs"
@@ -19,7 +17,7 @@ def runs_fused(names):
     return found.replaced_layers > 0 and found.fallback_calls == 0
 
 
-# What each page's examples must leave behind. tests/parallel and tests/server run their own.
+# What each page's examples must leave behind. Those of the other pages have their own tests.
 OUTCOMES = {
     "usage.md": runs_fused,
     "adapters.md": lambda names: runs_fused(names) and len(names["answers"]) == 2,
@@ -30,7 +28,6 @@ OUTCOMES = {
     "ops.md": lambda names: names["out"].isfinite().all() and names["cached"] == [21, 4],
     "quantization.md": lambda names: "int4" in str(fastinf.explain(names["model"])),
     "speculation.md": lambda names: fastinf.explain(names["model"]).native_generations == 2,
-    "internals/emulator.md": lambda names: names["launches"][0].name == "gemv",
 }
 
 
@@ -41,16 +38,21 @@ def stand_in(tmp_path_factory):
 
 def test_every_page_with_examples_is_run():
     pages = {os.path.relpath(page, DOCS) for page in manual.PAGES if manual.examples(page)}
-    assert pages == {*OUTCOMES, "../README.md", "parallelism.md", "server.md"}
+    assert pages == {*OUTCOMES, "../README.md", "parallelism.md", "server.md", "internals/ptx.md"}
 
 
 @pytest.mark.parametrize("page", OUTCOMES)
 def test_examples(page, stand_in, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(base, "_REGISTRY", base.policies())
-    monkeypatch.setitem(BACKENDS, torch.device("cpu"), backend_for(torch.device("cpu")))
     blocks = [block for block in manual.examples(DOCS / page) if "tp_size" not in block]
     assert OUTCOMES[page](manual.run(blocks, stand_in))
+
+
+@pytest.mark.simulated
+def test_the_example_of_a_trace():
+    [launch] = manual.run(manual.examples(DOCS / "internals/ptx.md"))["launches"]
+    assert (launch.name, launch.watched_bytes) == ("gemv", [32 * 64 * 4])
 
 
 @pytest.mark.hub

@@ -22,7 +22,7 @@ RESUMABLE = ("test", "bench", "memcheck", "racecheck")
 NEED_A_GPU = ("probes", "model", "test", "memcheck", "racecheck")
 # What the simulated device lacks for these.
 NEED_HARDWARE = {
-    "build": "runs the kernels' source in an emulator, not nvcc's code",
+    "build": "runs the PTX that `make simulated` extracted",
     "memcheck": "has no compute-sanitizer",
     "racecheck": "has no compute-sanitizer",
     "ranks": "has no NCCL",

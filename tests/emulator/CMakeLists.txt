@@ -68,7 +68,3 @@ add_library(torch_allocator MODULE EXCLUDE_FROM_ALL torch_allocator.cpp)
 set_target_properties(torch_allocator PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/asan)
 add_dependencies(_emulator_asan torch_allocator)
-
-if(SIMULATED_PYTHON)
-  add_subdirectory(../simulated ../simulated)
-endif()

@@ -1,4 +1,4 @@
-"""The CUDA kernels on the host, as `emulator._emulator`. See docs/internals/emulator.md."""
+"""The CUDA kernels on the host, as `emulator._emulator`."""
 
 import ctypes
 from contextlib import contextmanager

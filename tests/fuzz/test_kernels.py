@@ -11,7 +11,7 @@ from fastinf.kernels.weight import ENCODINGS, QuantizedMatrix
 from fastinf.ops import Rotary
 from fuzz.draw import MIN_RESULTS, DrawnRig
 
-PRODUCTS = 400_000  # multiply-adds of one case, which the emulator makes one by one
+PRODUCTS = 400_000  # multiply-adds of one case, so that it is quick in the PTX interpreter
 
 
 def test_norm(backend, draw):

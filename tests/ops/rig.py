@@ -32,7 +32,7 @@ class Rig:
     """Makes one launch's operands. `layout` applies to all of them, or to the one named `only`.
 
     Outputs start as NaN between guard bands, and the gaps of a view hold NaN. A dense input has no
-    bands, which would hide a read past its end from AddressSanitizer and compute-sanitizer.
+    bands, which would hide a read past its end from the PTX interpreter and the sanitizers.
     """
 
     def __init__(self, backend, dtype, layout="dense", only=None, recorded=True):

@@ -327,9 +327,7 @@ def test_random_shapes(backend, case):
     )
 
 
-@pytest.mark.parametrize(
-    "backend", ["emulator-sm80"] + ["cuda"] * torch.cuda.is_available(), indirect=True
-)
+@pytest.mark.parametrize("backend", ["cuda"] * torch.cuda.is_available(), indirect=True)
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(
     "options",

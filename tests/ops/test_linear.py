@@ -43,14 +43,14 @@ def test_shapes(backend, dtype, shape):
 @pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 @pytest.mark.parametrize(("features", "depth"), [(256, 40), (141, 264)])
 @pytest.mark.width_independent
-def test_enough_wide_tiles_to_fill_the_emulator(backend, half, features, depth, gated):
+def test_enough_wide_tiles_to_fill_the_simulated_gpu(backend, half, features, depth, gated):
     options = {**FUSED, "gated": gated}
     check_linear(Rig(backend, half), 150, features // 2 if gated else features, depth, **options)
 
 
 @pytest.mark.parametrize("tokens", [3, 12, 24, 40, 100])
 @pytest.mark.width_independent
-def test_enough_wide_skinny_blocks_to_fill_the_emulator(backend, half, tokens):
+def test_enough_wide_skinny_blocks_to_fill_the_simulated_gpu(backend, half, tokens):
     check_linear(Rig(backend, half), tokens, 275, 72, norm="layer", bias=True, in_place=True)
 
 

@@ -15,7 +15,7 @@ WIDTHS = [1, 2, 7, 8, 33, 64, 256, 264, 1000, 1024, 2056, 4096, 4099, 8200, 1638
 def test_widths(backend, dtype, width):
     for kind in NORM_KINDS:
         check_norm(Rig(backend, dtype), 2, width, kind)
-    # More rows than the emulator has SMs, so each thread takes more of a row.
+    # More rows than the simulated GPU has SMs, so each thread takes more of a row.
     check_norm(Rig(backend, dtype), 5, width, "layer", **EVERYTHING)
 
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from emulator import SANITIZED, trace
+from simulated import tracing
 
 from fastinf.hf.selfcheck import needed_probes
-from fastinf.kernels.backends import BACKENDS
 from fastinf.kernels.launch import DTYPES, _allocate
 from fastinf.kernels.operands import AttentionOptions
 from fastinf.kernels.recording import record
@@ -29,7 +28,7 @@ from fastinf.ops import Norm
 from fastinf.probes.tables import every_probe, probes_for
 from fastinf.probes.trial import Trial, find_fault
 
-CPU = torch.device("cpu")
+GPU = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -80,8 +79,8 @@ def one_layer(sizes, dtype, encoding):
 
     def matrix(rows, depth, encoding=encoding):
         if encoding:
-            return QuantizedMatrix.empty(rows, depth, encoding, CPU)
-        return torch.empty(rows, depth, dtype=dtype)
+            return QuantizedMatrix.empty(rows, depth, encoding, GPU)
+        return torch.empty(rows, depth, dtype=dtype, device=GPU)
 
     def linears(into_rows, out_rows, out_depth):
         return Linear(matrix(into_rows, hidden)), Linear(matrix(out_rows, out_depth))
@@ -101,7 +100,7 @@ def one_layer(sizes, dtype, encoding):
         top_k=sizes.top_k,
         causal=not sizes.encoder,
     )
-    norm = Norm("rms", torch.empty(hidden, dtype=dtype))
+    norm = Norm("rms", torch.empty(hidden, dtype=dtype, device=GPU))
     residual = Residual(spec.residual, norm)
     if count := sizes.experts:
         experts = linears(count * 2 * inner, count * hidden, inner)
@@ -110,11 +109,11 @@ def one_layer(sizes, dtype, encoding):
     else:
         mlp = MLP(residual, *linears((1 + sizes.gated) * inner, hidden, inner), "silu", sizes.gated)
     projections = linears((heads + 2 * kv_heads) * head_dim, hidden, heads * head_dim)
-    rope = Rope(torch.empty(sizes.pairs)) if sizes.pairs else None
+    rope = Rope(torch.empty(sizes.pairs, device=GPU)) if sizes.pairs else None
     options = AttentionOptions(causal=spec.causal, interleaved=sizes.interleaved)
     attention = Attention(residual, *projections, heads, kv_heads, head_dim, dtype, options, rope)
     words = matrix(vocabulary, hidden, encoding and "int8")
-    return Runner(Stack(spec, ((attention, mlp),), dtype, CPU, words, final_norm=norm))
+    return Runner(Stack(spec, ((attention, mlp),), dtype, GPU, words, final_norm=norm))
 
 
 def launches(runner, tokens):
@@ -129,37 +128,32 @@ def launches(runner, tokens):
             Shape(tokens, decodes, cached=True, pages=2048),
         ]
     for shape in shapes:
-        yield ForwardPass(stack, None, shape, head, Workspace(CPU)).launch
+        yield ForwardPass(stack, None, shape, head, Workspace(GPU)).launch
 
     def around_blas(kernels):
         weights = [weight for part in stack.sublayers for weight in part.linear_weights()]
         for weight in (*weights, stack.words):
-            products = torch.empty(2, len(weight), dtype=runner.dtype)
+            products = torch.empty(2, len(weight), dtype=runner.dtype, device=GPU)
             kernels.epilogue(products, products, None, "silu", False, None)
             if isinstance(weight, QuantizedMatrix):
-                kernels.dequantize(torch.empty(weight.shape, dtype=runner.dtype), weight)
+                kernels.dequantize(
+                    torch.empty(weight.shape, dtype=runner.dtype, device=GPU), weight
+                )
 
     if tokens == 1:
         yield around_blas
 
 
-def emulated_gpu(arch):
-    from emulator import _emulator
-
-    return _emulator.backend(arch=arch, sm_count=SM_COUNTS[arch], seed=0)
-
-
-@pytest.mark.skipif(SANITIZED, reason="it runs no kernel, and the sanitizer touches every weight")
+@pytest.mark.simulated
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("arch", SM_COUNTS, ids=lambda arch: f"emulator-sm{arch}")
-def test_every_instantiation_that_a_model_reaches_is_probed(arch, dtype, monkeypatch):
-    gpu = emulated_gpu(arch)
-    monkeypatch.setitem(BACKENDS, CPU, gpu)
+@pytest.mark.parametrize("arch", SM_COUNTS, ids="sm{}".format)
+def test_every_instantiation_that_a_model_reaches_is_probed(arch, dtype, simulate, monkeypatch):
+    gpu = simulate(arch=arch, sm_count=SM_COUNTS[arch], memory=1 << 40, poisoned_bytes=0)
     monkeypatch.setattr("fastinf.kernels.launch._allocate", _allocate)  # which fills in no scratch
 
     @cache
     def reached_by(probe):
-        trial = Trial(probe, gpu, CPU, dtype)
+        trial = Trial(probe, gpu, GPU, dtype)
         return trial.record()[0].kernels if probe.applies_to(trial.backend, dtype) else []
 
     missed = {}
@@ -168,18 +162,19 @@ def test_every_instantiation_that_a_model_reaches_is_probed(arch, dtype, monkeyp
         probed = {kernel for probe in needed_probes(runner) for kernel in reached_by(probe)}
         for tokens in TOKENS:
             for launch in launches(runner, tokens):
-                for kernel in set(record(CPU, launch).kernels) - probed:
+                for kernel in set(record(GPU, launch).kernels) - probed:
                     missed.setdefault(kernel, f"{kernel[0]}: {model}, {encoding}, {tokens} tokens")
     assert not missed, "\n".join(["no probe reaches", *missed.values()])
 
 
+@pytest.mark.simulated
 @pytest.mark.parametrize("encoding", [None, *ENCODINGS])
-def test_emulator_probes_split_the_depth_and_the_keys(encoding):
-    gpu, split = emulated_gpu(90), set()
+def test_probes_split_the_depth_and_the_keys(encoding, simulate):
+    gpu, split = simulate(arch=90, sm_count=SM_COUNTS[90]), set()
     for probe in probes_for([encoding], [128], experts=False):
         if probe.sm_count > 1:
-            trial = Trial(probe, gpu, CPU, torch.float16)
-            with trace(trial.backend) as launched:
+            trial = Trial(probe, gpu, GPU, torch.float16)
+            with tracing() as launched:
                 trial.launch()
             split |= {launch.name for launch in launched if max(launch.grid[1:]) > 1}
     assert split == {"skinny_gemm", "flash_attention", "decode_attention"}

@@ -9,8 +9,12 @@ import importlib.util
 from collections import Counter
 from contextlib import contextmanager
 from enum import IntEnum
+from pathlib import Path
+from types import SimpleNamespace
 
 ACTIVE = False
+# Where the build leaves the kernels' PTX, as NAME.sm_GENERATION.ptx.
+PTX_FOLDER = Path(__file__).resolve().parents[2] / "build" / "ptx"
 
 
 class Error(IntEnum):
@@ -33,10 +37,6 @@ _interceptors = []
 _plants = []
 
 
-def is_built():
-    return importlib.util.find_spec("simulated._simulated") is not None
-
-
 def native():
     """The C++ module, which needs torch's libraries to be loaded."""
     if not ACTIVE:
@@ -53,14 +53,17 @@ def _controls():
 def configured(**values):
     """Changes both GPUs, and has fastinf make its back ends anew.
 
-    The settings are `arch` (90), `sm_count` (8), `memory` in bytes, and `driver` (13000), the
-    CUDA version that the driver supports, such as 12020 for 12.2.
+    docs/internals/simulated-gpu.md lists the settings. The test is skipped if the build has no PTX
+    for that `arch`.
     """
-    from unittest import mock
+    from unittest import SkipTest, mock
 
     from fastinf.kernels.backends import BACKENDS
 
     settings = _controls().settings
+    arch = values.get("arch", settings.arch)
+    if arch >= 75 and not native().generation_for(arch):
+        raise SkipTest(f"the build has no PTX for sm_{arch}: add it to CUDAARCHS")
     before = {name: getattr(settings, name) for name in values}
     others = {device: backend for device, backend in BACKENDS.items() if device.type != "cuda"}
     try:
@@ -154,6 +157,25 @@ def counting():
         yield counts
     finally:
         counts.update(Counter(native().counts()) - before)
+
+
+@contextmanager
+def tracing(watch=()):
+    """Gives a list that holds, once the block has ended, a record of each launch made in it.
+
+    A record's `watched_bytes[i]` is what the launch read from the memory that `watch[i]` spans.
+    """
+    launches = []
+    _controls().start_trace([address_range(tensor) for tensor in watch])
+    try:
+        yield launches
+    finally:
+        launches += [SimpleNamespace(**launch) for launch in native().stop_trace()]
+
+
+def address_range(tensor):
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def live_handles():

@@ -5,8 +5,10 @@
 
 #include "bindings/queue.h"
 #include "cuda/runtime.h"
+#include "ptx/counters_dict.h"
 #include "simulated/aten/device.h"
 #include "simulated/cuda/api.h"
+#include "simulated/cuda/code.h"
 #include "simulated/cuda/kernel.h"
 #include "simulated/cuda/stream.h"
 
@@ -41,13 +43,35 @@ void bind_torch_support(py::module_& module) {
   });
 }
 
+py::list stop_trace_as_dicts() {
+  using namespace py::literals;
+  py::list launches;
+  for (const LaunchRecord& launch : stop_trace()) {
+    launches.append(py::dict("name"_a = launch.name, "grid"_a = launch.grid,
+                             "threads"_a = launch.threads, "shared_bytes"_a = launch.shared_bytes,
+                             "dependent"_a = launch.dependent, **ptx::to_dict(launch.counters)));
+  }
+  return launches;
+}
+
+void bind_code(py::module_& module) {
+  module.def("set_ptx_folder", set_ptx_folder);
+  module.def("generation_for", generation_for);
+  module.def("coverage", coverage);
+  module.def("start_trace", start_trace);
+  module.def("stop_trace", stop_trace_as_dicts);
+}
+
 void bind_controls(py::module_& module) {
   py::class_<Settings>(module, "Settings", py::module_local())
       .def_readwrite("devices", &Settings::devices)
       .def_readwrite("arch", &Settings::arch)
       .def_readwrite("sm_count", &Settings::sm_count)
       .def_readwrite("driver", &Settings::driver)
-      .def_readwrite("memory", &Settings::memory);
+      .def_readwrite("memory", &Settings::memory)
+      .def_readwrite("poisoned_bytes", &Settings::poisoned_bytes)
+      .def_readwrite("seed", &Settings::seed)
+      .def_readwrite("rough", &Settings::rough);
   module.attr("settings") = py::cast(&settings(), py::return_value_policy::reference);
 
   py::enum_<Fault>(module, "Fault", py::module_local())
@@ -79,5 +103,6 @@ PYBIND11_MODULE(_simulated, module) {
   module.def("cuda_driver_version", cuda::driver_version);
   module.def("cuda_backend", cuda::make_backend);
   simulated::bind_torch_support(module);
+  simulated::bind_code(module);
   simulated::bind_controls(module);
 }

@@ -1,8 +1,12 @@
 """Puts the simulated GPU into torch and fastinf, if and when a process imports them."""
 
+import atexit
 import importlib.util
+import json
 import os
 import sys
+import uuid
+from pathlib import Path
 
 import simulated
 
@@ -23,6 +27,7 @@ class _AfterImport:
             self._finding.remove(name)
         if name == "torch._C":  # which asks, once and for all, whether there is CUDA
             _apply_environment()
+            simulated.native().set_ptx_folder(str(simulated.PTX_FOLDER))
             simulated.native().install()
         if spec is not None:
             execute = spec.loader.exec_module
@@ -61,6 +66,14 @@ def _apply_environment():
             simulated.plant_for_good(*value.split(":"))
         else:
             setattr(settings, name, int(value))
+    if folder := os.environ.get("SIMULATED_COVERAGE"):
+        atexit.register(_save_coverage, Path(folder).resolve())
+
+
+def _save_coverage(folder):
+    if coverage := simulated.native().coverage():
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{uuid.uuid4()}.json").write_text(json.dumps(coverage))
 
 
 def activate():

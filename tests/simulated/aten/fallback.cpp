@@ -19,9 +19,6 @@ namespace {
 
 using c10::DispatchKey, c10::IValue, c10::OperatorHandle, torch::jit::Stack;
 
-// New memory is NaN up to this size. Filling all of a large cache would make the host commit it.
-constexpr size_t kPoisonedBytes = 4 << 20;
-
 // Only indices come as a list of optional tensors. Asking for that type is slow, so it comes last.
 bool is_index_list(const IValue& value) {
   return value.isList() && !value.isIntList() && value.isOptionalTensorList();
@@ -170,7 +167,7 @@ void fallback(const OperatorHandle& op, Stack* stack) {
   if (is_allocation(op)) {
     const c10::Storage& storage = stack->back().toTensor().storage();
     std::fill_n(static_cast<uint8_t*>(storage.mutable_data()),
-                std::min(storage.nbytes(), kPoisonedBytes), 0xff);
+                std::min(storage.nbytes(), settings().poisoned_bytes), 0xff);
   }
 }
 

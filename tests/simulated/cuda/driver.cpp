@@ -32,13 +32,6 @@ Settings& settings() {
   return instance;
 }
 
-int emulated_arch() {
-  for (const int arch : {120, 100, 90, 89, 86, 80}) {
-    if (arch <= settings().arch) return arch;
-  }
-  return 75;
-}
-
 void note_violation(const std::string& rule) {
   const std::lock_guard lock(driver.mutex);
   driver.violations.push_back(rule);

@@ -25,12 +25,14 @@ struct Settings {
   int sm_count = 8;
   int driver = 13000;                 // 1000 * major + 10 * minor
   int64_t memory = int64_t{4} << 30;  // bytes on each GPU
+  // New memory is NaN up to this size. Filling all of a large cache would make the host commit it.
+  size_t poisoned_bytes = 4 << 20;
+  uint64_t seed = 0;   // for the order of blocks and warps
+  bool rough = false;  // as ptx::Launch has it
 };
 
 // Tests change these only while no other thread uses a GPU.
 Settings& settings();
-// The newest architecture that the emulator knows and the GPU can run.
-int emulated_arch();
 
 struct CudaError : std::runtime_error {
   CudaError(cudaError_t code, const std::string& why) : std::runtime_error(why), code(code) {}

@@ -1,18 +1,15 @@
 #include "simulated/cuda/kernel.h"
 
-#include <cstring>
 #include <map>
 #include <mutex>
 #include <optional>
 
-#include "emulator/gpu.h"
-#include "emulator/thread.h"
+#include "simulated/cuda/code.h"
+#include "simulated/cuda/memory.h"
 #include "simulated/cuda/spoiler.h"
 
 namespace fastinf::simulated {
 namespace {
-
-using emulator::Entry;
 
 FaultChooser& fault_chooser = *new FaultChooser;
 
@@ -23,7 +20,18 @@ struct Allowances {
 
 Allowances& allowances = *new Allowances;
 
-emulator::Gpu emulated_gpu() { return {emulated_arch(), settings().sm_count, /*seed=*/0}; }
+struct Trace {
+  std::mutex mutex;
+  std::optional<ptx::Counters> blank;  // what each launch starts with, while a trace runs
+  std::vector<LaunchRecord> launches;
+};
+
+Trace& trace = *new Trace;
+
+std::optional<ptx::Counters> counters_if_tracing() {
+  const std::lock_guard lock(trace.mutex);
+  return trace.blank;
+}
 
 int64_t allowed_shared_bytes(int device, const void* entry) {
   const std::lock_guard lock(allowances.mutex);
@@ -32,8 +40,7 @@ int64_t allowed_shared_bytes(int device, const void* entry) {
 }
 
 // The limits are those of the programming guide's table of compute capabilities.
-void check_launch(int device, const Entry& entry, const cudaKernelNodeParams& launch) {
-  const std::string name = entry.name;
+void check_launch(int device, const std::string& name, const cudaKernelNodeParams& launch) {
   const dim3 grid = launch.gridDim, block = launch.blockDim;
   if (!grid.x || !grid.y || !grid.z || grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535) {
     violate(cudaErrorInvalidConfiguration, name + " has an empty or oversized grid");
@@ -41,42 +48,27 @@ void check_launch(int device, const Entry& entry, const cudaKernelNodeParams& la
   if (!block.x || block.x > 1024 || block.y != 1 || block.z != 1) {
     violate(cudaErrorInvalidConfiguration, name + " needs one row of 1 to 1024 threads");
   }
-  if (launch.sharedMemBytes > allowed_shared_bytes(device, &entry)) {
+  if (launch.sharedMemBytes > allowed_shared_bytes(device, launch.func)) {
     violate(cudaErrorInvalidValue,
             name + " has more shared memory than it opted in to on this GPU");
   }
 }
 
-// The same kernel, whose first block does nothing.
-Entry without_first_block(const Entry& entry) {
-  const auto invoke = [](void (*erased)(), void** arguments) {
-    const Entry& whole = *reinterpret_cast<const Entry*>(erased);
-    const auto [x, y, z] = emulator::running->uniforms->block_index;
-    x || y || z ? whole.invoke(whole.kernel, arguments) : emulator::wait_for_previous_kernel();
-  };
-  return {entry.name, reinterpret_cast<void (*)()>(const_cast<Entry*>(&entry)), invoke,
-          entry.argument_sizes};
-}
-
 class BoundKernel {
  public:
-  BoundKernel(int device, const Entry& entry, const cudaKernelNodeParams& launch)
+  BoundKernel(int device, const Function& function, const cudaKernelNodeParams& launch)
       : device_(device),
-        entry_(entry),
+        function_(function),
         shape_{{launch.gridDim.x, launch.gridDim.y, launch.gridDim.z},
-               static_cast<int>(launch.blockDim.x),
-               static_cast<int>(launch.sharedMemBytes)} {
-    for (size_t i = 0; i < entry.argument_sizes.size(); ++i) {
-      const size_t size = entry.argument_sizes[i], first = values_.size();
-      offsets_.push_back(first);
-      values_.resize(first + (size + sizeof(cuda::Chunk) - 1) / sizeof(cuda::Chunk));
-      std::memcpy(&values_[first], launch.kernelParams[i], size);
-    }
+               {launch.blockDim.x, 1, 1},
+               launch.sharedMemBytes},
+        parameters_(ptx::pack(function.kernel, launch.kernelParams)) {
+    ptx::check_block(function.kernel, shape_.block);
   }
 
   // As on a GPU, a fault is not the launch's error but that of every later call.
   void operator()(Occasion occasion) {
-    const std::string name = entry_.name;
+    const std::string& name = function_.name;
     try {
       check_sticky_error(device_);
       count("kernels");
@@ -86,7 +78,7 @@ class BoundKernel {
           occasion.dependent);
     } catch (const CudaError& error) {
       set_sticky_error(device_, error);
-    } catch (const emulator::KernelError& error) {
+    } catch (const ptx::Fault& error) {
       note_violation(error.what());
       set_sticky_error(device_, {cudaErrorLaunchFailure, error.what()});
     }
@@ -95,29 +87,45 @@ class BoundKernel {
  private:
   void run(Fault fault, bool dependent) {
     if (fault == Fault::kTrap) {
-      throw CudaError(cudaErrorIllegalAddress, std::string("planted in ") + entry_.name);
+      throw CudaError(cudaErrorIllegalAddress, "planted in " + function_.name);
     }
-    std::vector<void*> arguments;
-    for (const size_t offset : offsets_) arguments.push_back(&values_[offset]);
-    const Entry entry = fault == Fault::kSkipBlock ? without_first_block(entry_) : entry_;
+    std::optional<ptx::Counters> counters = counters_if_tracing();
+    ptx::Launch launch = shape_;
+    launch.parameters = parameters_;
+    launch.find_allocation = [&](uintptr_t address) { return find_allocation(device_, address); };
+    launch.dependent = dependent;
+    launch.seed = settings().seed;
+    launch.rough = settings().rough;
+    launch.skips_first_block = fault == Fault::kSkipBlock;
+    launch.counters = counters ? &*counters : nullptr;
+
     std::optional<Spoiler> spoiler;
-    if (fault == Fault::kSpoil) spoiler.emplace(device_, std::as_bytes(std::span(values_)));
-    emulated_gpu().execute({entry.name, &entry, shape_, dependent, arguments.data()});
+    if (fault == Fault::kSpoil) spoiler.emplace(device_, parameters_);
+    ptx::run(function_.kernel, launch);
     if (spoiler) spoiler->spoil();
+    if (!counters) return;
+    const std::lock_guard lock(trace.mutex);
+    trace.launches.push_back(
+        {function_.name, launch.grid, launch.block[0], launch.shared_bytes, dependent, *counters});
   }
 
   int device_;
-  const Entry& entry_;
-  cuda::LaunchShape shape_;
-  std::vector<cuda::Chunk> values_;  // each argument starts on a chunk of its own
-  std::vector<size_t> offsets_;
+  Function function_;
+  ptx::Launch shape_;
+  std::vector<std::byte> parameters_;
 };
 
 }  // namespace
 
 void set_fault_chooser(FaultChooser chooser) { fault_chooser = std::move(chooser); }
 
-int max_shared_bytes() { return emulated_gpu().properties().max_shared_bytes; }
+// From the programming guide's table of compute capabilities.
+int max_shared_bytes() {
+  const int arch = settings().arch;
+  if (arch < 80) return 64 * 1024;
+  if (arch == 80 || arch == 87) return 163 * 1024;
+  return arch < 90 || arch >= 120 ? 99 * 1024 : 227 * 1024;
+}
 
 void allow_shared_memory(int device, const void* entry, int bytes) {
   if (bytes < 0 || bytes > max_shared_bytes()) {
@@ -133,17 +141,25 @@ void forget_shared_memory_allowances() {
 }
 
 Work bind_kernel(int device, const cudaKernelNodeParams& launch) {
-  const Entry& entry = *static_cast<const Entry*>(launch.func);
-  check_launch(device, entry, launch);
-  return {device, BoundKernel(device, entry, launch)};
+  try {
+    const Function function = find_function(launch.func);
+    check_launch(device, function.name, launch);
+    return {device, BoundKernel(device, function, launch)};
+  } catch (const ptx::Fault& fault) {
+    violate(cudaErrorInvalidValue, fault.what());
+  }
 }
 
-const void* appending_kernel() {
-  void (*kernel)(int64_t*, int) = [](int64_t* number, int digit) {
-    emulator::wait_for_previous_kernel();
-    if (emulator::running->index.x == 0) *number = *number * 10 + digit;
-  };
-  return emulator::entry_point("append_digit", kernel);
+void start_trace(std::vector<ptx::Counters::AddressRange> watched) {
+  const std::lock_guard lock(trace.mutex);
+  if (trace.blank) throw std::logic_error("a trace is already running");
+  trace.blank = ptx::Counters{std::move(watched)};
+}
+
+std::vector<LaunchRecord> stop_trace() {
+  const std::lock_guard lock(trace.mutex);
+  trace.blank.reset();
+  return std::exchange(trace.launches, {});
 }
 
 }  // namespace fastinf::simulated

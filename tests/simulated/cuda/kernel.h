@@ -1,9 +1,10 @@
-// Kernels as the runtime takes them: checked, with their arguments copied, and run by the emulator.
+// Kernels as the runtime takes them: checked, with their arguments copied, and then interpreted.
 #pragma once
 
 #include <functional>
 #include <string>
 
+#include "ptx/interpreter/ptx.h"
 #include "simulated/cuda/graph.h"
 
 namespace fastinf::simulated {
@@ -23,7 +24,16 @@ void forget_shared_memory_allowances();
 
 Work bind_kernel(int device, const cudaKernelNodeParams& launch);
 
-// For tests of the runtime: each block does `*number = *number * 10 + digit`.
-const void* appending_kernel();
+struct LaunchRecord {
+  std::string name;
+  ptx::Dim grid;
+  uint32_t threads, shared_bytes;
+  bool dependent;
+  ptx::Counters counters;
+};
+
+// Between these two, each launch of any thread leaves a record.
+void start_trace(std::vector<ptx::Counters::AddressRange> watched);
+std::vector<LaunchRecord> stop_trace();
 
 }  // namespace fastinf::simulated

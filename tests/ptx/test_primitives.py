@@ -1,9 +1,8 @@
-"""The emulator's instructions against outside sources: CuTe's layouts and torch's numbers."""
+"""ptx.cuh in the interpreter, against outside sources: CuTe's layouts and torch's numbers."""
 
 import json
 import math
 import os
-import re
 import subprocess
 from importlib.metadata import distribution
 from pathlib import Path
@@ -11,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[2]
+import ptx
+
 MMAS = {
     "m16n8k8_f16": (0, 8, torch.float16),
     "m16n8k16_f16": (1, 16, torch.float16),
@@ -20,13 +20,8 @@ MMAS = {
 FUNCTIONS = [
     *("f16_to_float", "float_to_f16", "floats_to_f16x2", "floats_to_bf16x2"),
     *("exp2", "reciprocal", "rsqrt", "sincos_pi", "permute_bytes", "shuffle", "shuffle_xor"),
-    *("and_or", "fma_f16x2", "fma_bf16x2"),
+    *("and_or", "fma_f16x2", "fma_bf16x2", "permute_bytes_or_signs"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +39,12 @@ def layouts(tmp_path_factory):
 
 @pytest.fixture
 def apply(probe):
-    def run(function, *operands, **device):
+    def run(function, *operands, **launch):
         data = torch.zeros(len(operands[0]), 4, dtype=torch.int32)
         for i, operand in enumerate(operands):
             data[:, i] = operand.view(torch.int32)
         grid = (len(data) // 32, 1, 1)
-        return probe("function", data, FUNCTIONS.index(function), grid=grid, **device)
+        return probe("function", data, FUNCTIONS.index(function), grid=grid, **launch)[0]
 
     return run
 
@@ -60,7 +55,7 @@ def run_mma(probe, layouts, name, a, b, c):
         fragments = matrix.T.flatten()[layouts[f"{name}.{operand}"]].view(torch.int32)
         chunks[:, : fragments.size(1)] = fragments
     result = torch.empty(8 * 16)
-    result[layouts[f"{name}.c"]] = probe("mma", data, MMAS[name][0])[:32].view(torch.float32)
+    result[layouts[f"{name}.c"]] = probe("mma", data, MMAS[name][0])[0][:32].view(torch.float32)
     return result.view(8, 16).T
 
 
@@ -82,15 +77,6 @@ def rounding_cases(dtype):
     return torch.cat([exact.float(), ties, *sides, extremes.repeat(4)])
 
 
-def test_every_primitive_has_a_stand_in():
-    real = (ROOT / "csrc/cuda/primitives/ptx.cuh").read_text()
-    real = re.sub(r"namespace detail \{.*?// namespace detail", "", real, flags=re.DOTALL)
-    names = set(re.findall(r"^FASTINF_DEVICE [^(]*?(\w+)\(", real, flags=re.MULTILINE))
-    shadow = (ROOT / "tests/emulator/shadow/cuda/primitives/ptx.cuh").read_text()
-    assert names <= set(re.findall(r"(\w+)[(;]", shadow))
-    assert {name[4:] for name in names if name.startswith("mma_")} == set(MMAS)
-
-
 def test_fragment_layouts_are_cutes(probe, layouts):
     # One test, so that parallel workers do not each compile CuTe.
     for name, (_, depth, dtype) in MMAS.items():
@@ -109,7 +95,7 @@ def test_fragment_layouts_are_cutes(probe, layouts):
     elements = torch.randperm(256).to(torch.int16)
     for transposed, name in enumerate(["ldmatrix", "ldmatrix_transposed"]):
         source, target = (layouts[f"{name}.{end}"][:, ::16] // 16 for end in ("source", "target"))
-        loaded = probe("ldmatrix", elements[source], transposed, shared=512)
+        loaded, _ = probe("ldmatrix", elements[source], transposed, shared=512)
         assert torch.equal(loaded.view(torch.int16), elements[target]), name
 
 
@@ -146,6 +132,12 @@ def test_special_functions_match_torch_and_flush_subnormals(apply, function):
     torch.testing.assert_close(actual, expected, rtol=2**-22, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("function", "ulps"), [("exp2", 2), ("reciprocal", 1), ("rsqrt", 1)])
+def test_a_rough_launch_errs_by_as_much_as_the_isa_allows(apply, function, ulps):
+    x = torch.rand(256) + 0.1
+    assert (apply(function, x, rough=True) - apply(function, x)).abs().max() == ulps
+
+
 def test_sincos_pi_matches_torch(apply):
     x = torch.randn(256) * 1000
     angle = x.double() * math.pi
@@ -154,12 +146,17 @@ def test_sincos_pi_matches_torch(apply):
     torch.testing.assert_close(actual, expected, rtol=0, atol=2**-23)
 
 
-def test_permute_bytes(apply):
+@pytest.mark.parametrize(
+    ("function", "digits"), [("permute_bytes", 8), ("permute_bytes_or_signs", 16)]
+)
+def test_permute_bytes(apply, function, digits):
     data = torch.randint(256, (64, 8), dtype=torch.uint8)
-    picks = torch.randint(8, (64, 4))
+    picks = torch.randint(digits, (64, 4))
     selectors = (picks << torch.arange(0, 16, 4)).sum(1).int()
-    permuted = apply("permute_bytes", *data.view(torch.int32).T, selectors)
-    assert torch.equal(permuted.view(torch.uint8)[:, :4], data.gather(1, picks))
+    permuted = apply(function, *data.view(torch.int32).T, selectors)
+    assert torch.equal(
+        permuted.view(torch.uint8)[:, :4], torch.cat([data, (data >> 7) * 255], 1).gather(1, picks)
+    )
 
 
 def test_and_or(apply):
@@ -194,13 +191,13 @@ def test_shuffles(apply):
         assert torch.equal(shuffled[:, 0], values[torch.arange(32) ^ mask])
 
 
-def test_sm75_refuses_newer_instructions(native, probe, apply):
+def test_sm75_traps_on_newer_instructions(probe, apply):
     operands = torch.zeros(96, 4)
     for instruction in (1, 2):
-        with pytest.raises(native.KernelError, match=r"mma_m16n8k16.* needs sm_80"):
+        with pytest.raises(ptx.native().Fault, match="trap"):
             probe("mma", operands, instruction, arch=75)
     for function in ("floats_to_f16x2", "floats_to_bf16x2", "fma_bf16x2"):
-        with pytest.raises(native.KernelError, match=rf"{function}.* needs sm_80"):
+        with pytest.raises(ptx.native().Fault, match="trap"):
             apply(function, torch.zeros(32), arch=75)
-    with pytest.raises(native.KernelError, match=r"cp_async.* needs sm_80"):
-        probe("reverse", operands, shared=512, arch=75)
+    with pytest.raises(ptx.native().Fault, match="trap"):
+        probe("reverse", operands, 0, shared=512, arch=75)

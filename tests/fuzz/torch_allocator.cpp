@@ -1,4 +1,4 @@
-// Preloaded by `sanitize` in place of torch's CPU allocator, which on aarch64 is mimalloc and out
+// Preloaded by ci/fuzz in place of torch's CPU allocator, which on aarch64 is mimalloc and out
 // of AddressSanitizer's sight. New memory is NaN, so reading unwritten scratch shows too.
 #include <cstdlib>
 #include <cstring>

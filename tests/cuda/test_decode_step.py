@@ -5,9 +5,11 @@ from itertools import pairwise
 import pytest
 import torch
 import transformers as hf
-from emulator import trace
+from simulated import tracing
 
 import fastinf
+
+pytestmark = pytest.mark.simulated
 
 LAYERS, STEPS = 3, 2
 SIZES = {
@@ -28,13 +30,13 @@ CONFIGS = {
 
 @pytest.mark.parametrize("batch", [1, 16])
 @pytest.mark.parametrize("residual", CONFIGS)
-def test_a_decode_step_has_few_launches_and_reads_each_weight_once(emulate, residual, batch):
-    gpu = emulate(arch=90)
+def test_a_decode_step_has_few_launches_and_reads_each_weight_once(gpu, residual, batch):
+    gpu(arch=90)
     torch.manual_seed(0)
     model = hf.AutoModelForCausalLM.from_config(CONFIGS[residual](), dtype=torch.bfloat16).eval()
     fastinf.replace(model, strict=True)
     weights = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    with trace(gpu, watch=weights) as launches:
+    with tracing(watch=weights) as launches:
         model.generate(torch.randint(1, 256, (batch, 2)), max_new_tokens=1 + STEPS)
 
     # A step runs from the choice of one token to the choice of the next.
@@ -49,7 +51,7 @@ def test_a_decode_step_has_few_launches_and_reads_each_weight_once(emulate, resi
         assert len(step) <= 6 * LAYERS + 4, names  # embed, rotary table, head and advance
         assert [launch.dependent for launch in step[:-1]] == [False] + [True] * (len(step) - 2)
 
-        # The lower bound fails if a weight goes by BLAS or by narrow loads, which are not counted.
+        # The lower bound fails if a weight goes by BLAS, which is not counted.
         for i, weight in enumerate(weights):
             read = sum(launch.watched_bytes[i] for launch in step)
             assert 1 <= read / weight.nbytes <= 1.05, weight.shape
