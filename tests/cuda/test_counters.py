@@ -207,7 +207,7 @@ def test_decoding_reads_each_code_once(gpu, encoding, sm_count, tokens, features
     with tracing(watch=[weight.codes]) as launches:
         linear(tokens, features, depth, weight=weight, gated=True, norm=ops.Norm("rms"))
     assert launches[-1].watched_bytes == [weight.codes.nbytes]
-    assert len(launches) == (1 if tokens <= 8 else 2)
+    assert len(launches) == (1 if tokens <= (1 if encoding == "mxfp4" else 8) else 2)
 
 
 @pytest.mark.parametrize("encoding", [None, *ENCODINGS])
