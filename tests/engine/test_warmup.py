@@ -21,6 +21,8 @@ from fastinf.hf.language import language_model
 from fastinf.kernels.recording import Replay
 from fastinf.model.shape import bucket, group_sequences, shape_of
 
+pytestmark = pytest.mark.filterwarnings("error:fastinf")
+
 GPU = torch.device("cuda", 0)
 GIB = 1 << 30
 
@@ -114,16 +116,18 @@ def test_without_captures_passes_are_replayed_in_parts(fault, replays, monkeypat
 @pytest.mark.simulated
 def test_the_cache_takes_what_the_largest_pass_leaves(monkeypatch):
     monkeypatch.setitem(memory.MAX_IDLE_BYTES, "cuda", 1 << 20)
-    stock, fused = zoo.pair("llama", GPU, vocab_size=8000, max_position_embeddings=512)
+    stock, fused = zoo.pair("llama", GPU, vocab_size=16000, max_position_embeddings=256)
+    # SDPA's temporaries count by staying in torch's caching allocator, which is not simulated.
+    monkeypatch.setattr(language_model(fused).runner, "_sdpa_rows", np.inf)
     with simulated.configured(memory=torch.cuda.memory_allocated() + (64 << 20)):
-        engine = Engine(fused, max_batch_tokens=512)
+        engine = Engine(fused, max_batch_tokens=256, max_sequences=512)
         cache, passes = engine._model._cache.nbytes, engine._model.recordings.nbytes
-        assert passes > 512 * 8000 * 4  # the logits of a prompt that is scored
+        assert passes > 256 * 16000 * 4  # the logits of a prompt that is scored
         assert cache == pytest.approx(0.9 * ((64 << 20) - passes), rel=0.02)
         free = torch.cuda.mem_get_info()[0]
-        [answer] = engine.generate([prompt(500)], max_new_tokens=2, prompt_logprobs=1)
-        assert answer.tokens == alone(stock, prompt(500), 2)
+        [answer] = engine.generate([prompt(200)], max_new_tokens=2, prompt_logprobs=1)
         assert free - torch.cuda.mem_get_info()[0] < 1 << 20
+    assert answer.tokens == alone(stock, prompt(200), 2)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,10 @@ from fastinf.kernels.backends import BACKENDS, backend_for
 from models import zoo
 from models.passes import note_unrecorded
 
-pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+pytestmark = [
+    pytest.mark.parametrize("device", ["cuda"], indirect=True),
+    pytest.mark.filterwarnings("error:fastinf"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +37,11 @@ def calls(device, monkeypatch):
     [
         ("bert", None, "right", {(3, 130)}),  # whose padding is computed
         ("llama", None, "left", {(2, 90), (1, 130)}),
-        ("llama", "TokenClassification", "right", {(3, 130)}),
+        ("llama", "ForTokenClassification", "right", {(3, 130)}),
     ],
 )
 def test_float32_goes_to_sdpa(family, task, side, expected, device, calls, runner_of, monkeypatch):
-    stock, fused = zoo.pair(family, device, **({"task": task} if task else {}))
+    stock, fused = zoo.pair(family, device, task=task, max_position_embeddings=256)
     unrecorded = note_unrecorded(monkeypatch, runner_of(fused))
     for lengths in ([70, 130, 90], [130, 90, 72], [90, 66, 130]):
         calls.clear()
@@ -60,7 +63,8 @@ def test_padding_keeps_16_bits_from_sdpa(lengths, expected, device, calls):
 
 def test_an_engine_s_long_prompt_reaches_sdpa_beside_other_requests(device, calls):
     stock, fused = zoo.pair("llama", device)
-    engine, prompts = engine_on(fused), [prompt(5), prompt(100, 1), prompt(20, 2), prompt(70, 3)]
+    engine = engine_on(fused)
+    prompts = [prompt(5), prompt(100, 1), prompt(20, 2), prompt(70, 3)]
     engine.add_request(prompts[0], max_new_tokens=6)
     updates = engine.step()
     calls.clear()

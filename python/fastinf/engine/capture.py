@@ -91,11 +91,11 @@ def _capture_all(recordings: list[Recording], tp_group: TPGroup | None) -> str |
         # NCCL needs every rank to launch a collective alike: from a graph, or not.
         return next(filter(None, tp_group.all_gather(reason)), None) if tp_group else reason
 
-    # This run also lets the libraries set themselves up on this stream, which a capture forbids.
     trial = recordings[-1]
-    inputs = trial.forward_pass.inputs  # of which one token stays, and needs one block of a cache
-    inputs.sequences[1:], inputs.positions[1:] = 0, 0
-    trial.replay()
+    # One first token stays. It needs one block of a cache, and no state that a run would change.
+    inputs = trial.forward_pass.inputs
+    inputs.sequences[1:], inputs.sequences[0, 2], inputs.positions[:] = 0, 0, 0
+    trial.replay()  # which also lets the libraries set up on this stream, as a capture would not
     expected, reason = trial.forward_pass.output.clone(), None
     try:
         for recording in recordings:

@@ -86,22 +86,23 @@ def _warm_up(model: PagedModel, max_tokens: int, *, run: bool) -> PagedKvCache:
             usual_passes(min(max_tokens, model.max_recorded), model.max_sequences),
             [width for width in _CAPTURED_WIDTHS if width <= longest],
         )
+        # With a past, no prompt goes to SDPA, whose call follows each batch as no graph could.
         recordings = [
-            model.record_ahead(_stand_in(model, sizes, [width] * len(sizes)), cache)
+            model.record_ahead(_stand_in(model, sizes, [width] * len(sizes), cached=1), cache)
             for sizes, width in usual
         ]
         capture(recordings, model.recordings, model.device, model.tp_group)
     return cache
 
 
-def _stand_in(model: PagedModel, sizes: list[int], blocks: list[int]) -> PassInput:
-    """Returns a pass that starts sequences of these sizes, which hold so many blocks each."""
+def _stand_in(model: PagedModel, sizes: list[int], blocks: list[int], cached: int = 0) -> PassInput:
+    """Returns a pass with chunks of these sizes, whose sequences hold so many blocks each."""
     count, page_counts = len(sizes), np.array(blocks) * model.groups
     zeros = np.zeros(count, np.int64)
     inputs = PassInput(
         np.zeros(sum(sizes), np.int64),
         np.array(sizes),
-        zeros,
+        zeros + cached,
         page_counts,
         slots=np.arange(count),
         adapters=model.adapters.indices([None] * count),
