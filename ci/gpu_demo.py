@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -23,6 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["The sky is blue because", "def fib(n):", "Once upon a time, there was a"]
 NEW_TOKENS = 8
 GREEDY = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+REPLAYS = Counter[str]()
 
 
 def require(condition: object, claim: str) -> None:
@@ -31,43 +31,40 @@ def require(condition: object, claim: str) -> None:
         sys.exit(1)
 
 
-@contextmanager
-def counting_replays(device: torch.device) -> Iterator[Counter[str]]:
-    """Counts the recordings that run, as "graphs" or as "lists" of launches."""
+def count_replays(device: torch.device) -> None:
+    """From now on, each recording that runs adds to the "graphs" or the "lists" of REPLAYS."""
     recording = sys.modules[type(backend_for(device)).__module__].Recording
-    counts, replay = Counter[str](), recording.replay
-    replay_capture = torch.cuda.CUDAGraph.replay
+    replay, replay_capture = recording.replay, torch.cuda.CUDAGraph.replay
 
     def counted(self: Any, stream: int) -> None:
-        counts["graphs" if self.is_graph else "lists"] += 1
+        REPLAYS["graphs" if self.is_graph else "lists"] += 1
         replay(self, stream)
 
     def counted_capture(self: Any) -> None:
-        counts["graphs"] += 1
+        REPLAYS["graphs"] += 1
         replay_capture(self)
 
-    with (
-        mock.patch.object(recording, "replay", counted),
-        mock.patch.object(torch.cuda.CUDAGraph, "replay", counted_capture),
-    ):
-        yield counts
+    recording.replay = counted
+    torch.cuda.CUDAGraph.replay = counted_capture
 
 
-def require_graphs(replays: Counter[str]) -> None:
+@contextmanager
+def requiring_graphs() -> Iterator[None]:
+    REPLAYS.clear()
+    yield
     require(
-        replays["graphs"] >= NEW_TOKENS - 1 and not replays["lists"],
-        f"a prompt pass and {NEW_TOKENS - 1} decode steps made {replays['graphs']} graph launches",
+        REPLAYS["graphs"] >= NEW_TOKENS - 1 and not REPLAYS["lists"],
+        f"a prompt pass and {NEW_TOKENS - 1} decode steps made {REPLAYS['graphs']} graph launches",
     )
 
 
 def generate(model: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     """What a replaced model generates, and the logits behind each new token."""
     model(ids[:, :1])  # the first call checks the kernels, on graphs that must not count
-    with counting_replays(ids.device) as replays:
+    with requiring_graphs():
         found = model.generate(ids, **GREEDY, output_logits=True, return_dict_in_generate=True)
     calls = fastinf.explain(model)
     require(calls.native_generations == 1 and not calls.fallbacks, "every pass ran fused")
-    require_graphs(replays)
     return found.sequences, torch.cat(found.logits)
 
 
@@ -75,9 +72,8 @@ def serve(model: Any, prompts: list[Tensor]) -> list[tuple[Tensor, Tensor]]:
     """For each prompt of one batch: the whole sequence, and each new token's log-probability."""
     limits = {"cache_bytes": 64 << 20, "max_sequences": 4, "max_batch_tokens": 32}
     engine = fastinf.Engine(model, **limits)
-    with counting_replays(model.device) as replays:
+    with requiring_graphs():
         answers = engine.generate([ids[0].tolist() for ids in prompts], **GREEDY, logprobs=0)
-    require_graphs(replays)
     return [
         (
             torch.cat([ids, ids.new_tensor([answer.tokens])], 1),
@@ -115,6 +111,7 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     prompts = [tokenizer(prompt, return_tensors="pt").input_ids.cuda() for prompt in PROMPTS]
+    count_replays(prompts[0].device)
 
     def load(dtype: torch.dtype) -> tuple[Any, Any]:
         stock = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).cuda()

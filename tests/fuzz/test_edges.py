@@ -42,6 +42,10 @@ def test_an_input_that_rounds_up_to_the_next_power_of_two(backend):
     assert out.item() == pytest.approx(64, rel=2**-14)
 
 
+def test_a_norm_s_bias_stays_out_of_the_padding_of_codes(backend):
+    check_linear(Rig(backend, torch.float16), 5, 24, 72, encoding="int8", norm="layer")
+
+
 def test_a_wide_epilogue(backend, monkeypatch):
     monkeypatch.setattr(Kernels, "_prefers_blas", lambda *_: True)
     check_linear(Rig(backend, torch.float32, recorded=False), 2, 1100, 8, **FUSED)

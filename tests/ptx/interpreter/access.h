@@ -10,10 +10,11 @@ namespace ptx {
 // Makes `w.last` the allocation that holds the access, or fails.
 void find_allocation(Warp& w, u32 lane, u64 address, u32 size);
 
-inline std::byte* Warp::shared(u32 lane, u64 address, u32 size, Access access) {
+[[gnu::always_inline]] inline std::byte* Warp::shared(u32 lane, u64 address, u32 size,
+                                                      Access access) {
   const u64 offset = address - kSharedBase;
   if (offset >= block.shared.size() || offset + size > block.shared.size()) {
-    fail(lane, "shared offset " + std::to_string(int64_t(offset)) + " is out of bounds");
+    fail(lane, "a shared address is out of bounds");
   }
   if (address & (size - 1)) fail(lane, "a shared address is misaligned");
   if (access != Access::kUnwatched) watch_shared(*this, lane, offset, size, access);
@@ -22,7 +23,8 @@ inline std::byte* Warp::shared(u32 lane, u64 address, u32 size, Access access) {
   return &block.shared[offset];
 }
 
-inline std::byte* Warp::global(u32 lane, u64 address, u32 size, Access access) {
+[[gnu::always_inline]] inline std::byte* Warp::global(u32 lane, u64 address, u32 size,
+                                                      Access access) {
   if (address - last.base >= last.size || address - last.base + size > last.size) {
     find_allocation(*this, lane, address, size);
   }
@@ -45,7 +47,8 @@ enum AddressFlags {
 // Takes the state space, and appends the statement's operand `index` as that address.
 void decode_address(Decoder& d, size_t index);
 
-inline std::byte* resolve(Warp& w, const Instruction& i, u32 lane, u32 size, Access access) {
+[[gnu::always_inline]] inline std::byte* resolve(Warp& w, const Instruction& i, u32 lane, u32 size,
+                                                 Access access) {
   const u64 address = w.address(i.operands[0], i.flags & kWideAddress, i.offset, lane);
   if (i.flags & kInGlobal) return w.global(lane, address, size, access);
   if (i.flags & kInShared) return w.shared(lane, address, size, access);

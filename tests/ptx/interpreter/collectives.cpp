@@ -1,5 +1,5 @@
 // Instructions by which the lanes of a warp exchange values. The last operand names those lanes.
-#include "ptx/interpreter/decoder.h"
+#include "ptx/interpreter/lanewise.h"
 
 namespace ptx {
 namespace {
@@ -9,23 +9,25 @@ enum Shuffle { kUp, kDown, kButterfly, kIndex };
 // Operands: the result, whether its source was in range, the value, and the ISA's b and c.
 template <Shuffle kMode>
 void shuffle(Warp& w, const Instruction& i, u32 lanes) {
-  u32 values[32], in_range = 0;
-  std::memcpy(values, w.at(i.operands[2]), sizeof values);
-  for (const u32 lane : Lanes{lanes}) {
-    const int b = w.at(i.operands[3])[lane] & 31, c = w.at(i.operands[4])[lane],
-              segment = c >> 8 & 31;
-    const int lowest = lane & segment, limit = lowest | (c & 31 & ~segment);
-    int from = kMode == kUp          ? int(lane) - b
-               : kMode == kDown      ? lane + b
-               : kMode == kButterfly ? lane ^ b
-                                     : lowest | (b & ~segment);
-    if (kMode == kUp ? from >= limit : from <= limit)
-      in_range |= 1u << lane;
-    else
-      from = lane;
-    if (!(lanes >> from & 1)) w.fail(lane, "a shuffle reads a lane that takes no part");
-    w.at(i.operands[0])[lane] = values[from];
+  const u32 *values = w.at(i.operands[2]), *bs = w.at(i.operands[3]), *cs = w.at(i.operands[4]);
+  u32 sources[32], in_range = 0, from_outside = 0;
+  for (int lane = 0; lane < 32; ++lane) {
+    const int b = bs[lane] & 31, segment = cs[lane] >> 8 & 31;
+    const int lowest = lane & segment, limit = lowest | (cs[lane] & 31 & ~segment);
+    const int from = kMode == kUp          ? lane - b
+                     : kMode == kDown      ? lane + b
+                     : kMode == kButterfly ? lane ^ b
+                                           : lowest | (b & ~segment);
+    const bool valid = kMode == kUp ? from >= limit : from <= limit;
+    sources[lane] = valid ? from : lane;
+    in_range |= kLaneBits[lane] & -u32(valid);
+    from_outside |= kLaneBits[lane] & -(~lanes >> sources[lane] & 1);
   }
+  if (from_outside & lanes)
+    w.fail(*Lanes{from_outside & lanes}, "a shuffle reads a lane that takes no part");
+  u32 results[32];
+  for (int lane = 0; lane < 32; ++lane) results[lane] = values[sources[lane]];
+  blend(w.at(i.operands[0]), results, lanes);
   w.set_predicate(i.operands[1], in_range, lanes);
 }
 

@@ -127,7 +127,7 @@ struct Warp {
   }
 
   // Throws a Fault that names the current instruction, its line of source and the thread.
-  [[noreturn]] void fail(u32 lane, const std::string& why) const;
+  [[noreturn, gnu::cold]] void fail(u32 lane, std::string_view why) const;
 
   // The host's address for an access. These check bounds, alignment to `size`, and races.
   std::byte* shared(u32 lane, u64 address, u32 size, Access access);

@@ -100,6 +100,49 @@ void check_against_writer(const Warp& w, u32 lane, Access access, u64 mark) {
   }
 }
 
+[[noreturn]] void fail_in_shared(const Warp& w, u32 lane, Access access, bool after_write) {
+  w.fail(lane, std::string("shared memory is ") + (access == Access::kRead ? "read" : "written") +
+                   " with no barrier or wait since another " +
+                   (after_write ? "write" : "thread's read"));
+}
+
+// With a constant size, each loop is a few vector instructions.
+template <u32 kSize>
+void watch_bytes(Warp& w, u32 lane, u32 offset, Access access) {
+  u32* __restrict writers = &w.block.history.writers[offset];
+  u32* __restrict readers = &w.block.history.readers[offset];
+  const u32 mine = mark_of(w, lane);
+  const Simultaneous simultaneous(w, mine);
+  int after_write = 0, after_read = 0;
+  if (access == Access::kRead) {
+#pragma GCC unroll 1  // unrolled first, it would not be vectorised
+    for (u32 i = 0; i < kSize; ++i) {
+      after_write |= simultaneous(writers[i]);
+      const u32 others = simultaneous.in_another_warp(readers[i]) ? kSeveralWarps : kSeveralLanes;
+      readers[i] = mine | (simultaneous(readers[i]) ? others : 0);
+    }
+  } else if (access == Access::kCopyLands) {  // it was checked as it started
+    std::fill_n(writers, kSize, mine);
+  } else if (access == Access::kAtomic) {
+    for (u32 i = 0; i < kSize; ++i) {
+      after_write |= (writers[i] & kThreadBits) != kAtomics && simultaneous(writers[i]);
+      after_read |= simultaneous(readers[i]);
+      // This thread's own plain write keeps its mark, as it races with the others' atomics.
+      if (writers[i] != mine) writers[i] = (mine & ~kThreadBits) | kAtomics;
+    }
+  } else {
+#pragma GCC unroll 1
+    for (u32 i = 0; i < kSize; ++i) {
+      after_write |= simultaneous(writers[i]);
+      after_read |= simultaneous(readers[i]);
+      writers[i] = access == Access::kCopyStarts ? kUntilItLands : mine;
+    }
+  }
+  if ((after_write || after_read) && w.block.kernel.only_block_barriers) {
+    fail_in_shared(w, lane, access, after_write);
+  }
+}
+
 }  // namespace
 
 u32 BlockHistory::tick() {
@@ -132,38 +175,10 @@ bool is_unfenced(const Block& block, u32 address) {
 }
 
 void watch_shared(Warp& w, u32 lane, u32 offset, u32 size, Access access) {
-  u32* __restrict writers = &w.block.history.writers[offset];
-  u32* __restrict readers = &w.block.history.readers[offset];
-  const u32 mine = mark_of(w, lane);
-  const Simultaneous simultaneous(w, mine);
-  int after_write = 0, after_read = 0;
-  if (access == Access::kRead) {
-    for (u32 i = 0; i < size; ++i) {
-      after_write |= simultaneous(writers[i]);
-      const u32 others = simultaneous.in_another_warp(readers[i]) ? kSeveralWarps : kSeveralLanes;
-      readers[i] = mine | (simultaneous(readers[i]) ? others : 0);
-    }
-  } else if (access == Access::kCopyLands) {  // it was checked as it started
-    std::fill_n(writers, size, mine);
-  } else if (access == Access::kAtomic) {
-    for (u32 i = 0; i < size; ++i) {
-      after_write |= (writers[i] & kThreadBits) != kAtomics && simultaneous(writers[i]);
-      after_read |= simultaneous(readers[i]);
-      // This thread's own plain write keeps its mark, as it races with the others' atomics.
-      if (writers[i] != mine) writers[i] = (mine & ~kThreadBits) | kAtomics;
-    }
-  } else {
-    for (u32 i = 0; i < size; ++i) {
-      after_write |= simultaneous(writers[i]);
-      after_read |= simultaneous(readers[i]);
-      writers[i] = access == Access::kCopyStarts ? kUntilItLands : mine;
-    }
-  }
-  if ((after_write || after_read) && w.block.kernel.only_block_barriers) {
-    w.fail(lane, std::string("shared memory is ") + (access == Access::kRead ? "read" : "written") +
-                     " with no barrier or wait since another " +
-                     (after_write ? "write" : "thread's read"));
-  }
+  if (size == 16) return watch_bytes<16>(w, lane, offset, access);
+  if (size == 8) return watch_bytes<8>(w, lane, offset, access);
+  if (size == 4) return watch_bytes<4>(w, lane, offset, access);
+  for (u32 i = 0; i < size; ++i) watch_bytes<1>(w, lane, offset + i, access);
 }
 
 void watch_global(Warp& w, u32 lane, u64 address, u32 size, Access access) {

@@ -187,12 +187,12 @@ std::string describe(const Kernel& kernel, size_t instruction) {
          (source.empty() ? "" : " at " + source);
 }
 
-void Warp::fail(u32 lane, const std::string& why) const {
+void Warp::fail(u32 lane, std::string_view why) const {
   using std::to_string;
   const auto [x, y, z] = block.index;
   throw Fault(block.kernel.name + ", block (" + to_string(x) + ", " + to_string(y) + ", " +
-              to_string(z) + "), thread " + to_string(32 * index + lane) + ": " + why + ": " +
-              describe(block.kernel, current - block.kernel.code.data()));
+              to_string(z) + "), thread " + to_string(32 * index + lane) + ": " + std::string(why) +
+              ": " + describe(block.kernel, current - block.kernel.code.data()));
 }
 
 void run(const Kernel& kernel, const Launch& launch) {
