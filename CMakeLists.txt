@@ -2,7 +2,6 @@ cmake_minimum_required(VERSION 3.26)
 project(fastinf LANGUAGES CXX)
 
 option(FASTINF_CUDA "Build the CUDA kernels" ON)
-option(FASTINF_EMULATOR "Build the test-only host build of the CUDA kernels" OFF)
 option(FASTINF_FORBID_SPILLS "Fail where a CUDA kernel spills registers or uses local memory" OFF)
 option(FASTINF_LINEINFO "Keep source lines in the CUDA kernels, for profilers and sanitizers" OFF)
 option(FASTINF_KEEP_PTX "Embed the PTX of every generation, with its source lines, for the tests" OFF)
@@ -45,9 +44,6 @@ target_link_options(_C PRIVATE LINKER:--build-id=sha1)
 
 install(TARGETS _C DESTINATION fastinf)
 
-if(FASTINF_EMULATOR)
-  add_subdirectory(tests/emulator)
-endif()
 # Modules for the tests, which are built only on request.
 if(FASTINF_CUDA AND FASTINF_KEEP_PTX AND SIMULATED_PYTHON)
   include_directories(tests)

@@ -106,7 +106,7 @@ simulated: wheel $(VENV)/.dev
 	else rm -f tests/ptx/*.so tests/simulated/*.so; fi
 
 clean:
-	rm -rf build dist tests/emulator/asan tests/emulator/*.so tests/ptx/*.so tests/ptx/*.ptx tests/simulated/*.so
+	rm -rf build dist tests/ptx/*.so tests/ptx/*.ptx tests/simulated/*.so
 
 $(VENV)/bin/python $(TOOLS)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)

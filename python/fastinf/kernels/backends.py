@@ -43,5 +43,5 @@ def cpu_backend() -> _C.Backend:
 
 
 def is_gpu(backend: _C.Backend) -> bool:
-    """Returns whether the back end runs the CUDA kernels, as the emulator does on CPU tensors."""
+    """Returns whether the back end runs the CUDA kernels."""
     return "sm_count" in backend.tuning
