@@ -324,10 +324,13 @@ std::optional<Op> delta_rule(Reader& reader, Handle out, Handle x, Handle q_conv
 }
 
 std::optional<Op> sample(Reader& reader, Handle tokens, Handle logits, Handle draws, Handle edits,
-                         Handle masks) {
+                         Handle masks, Handle noise, int ties) {
   const Tensor picked = reader.read("tokens", tokens).expect(Element::kInt64, {kAny});
   const int count = extent(picked, 0);
   const Leading input = read_logits(reader, logits, count, !draws.is_none());
+  if (ties < 0 || ties > static_cast<int>(Ties::kReport)) {
+    reader.reject("ties is " + std::to_string(ties) + ", expected 0 to 2");
+  }
   SampleArgs args{
       .dtype = input.dtype,
       .count = count,
@@ -337,6 +340,8 @@ std::optional<Op> sample(Reader& reader, Handle tokens, Handle logits, Handle dr
       .draws = nullptr,
       .edits = nullptr,
       .masks = {},
+      .noise = optional_matrix(reader, "noise", noise, DType::kFloat32, count, input.columns),
+      .ties = static_cast<Ties>(ties),
   };
   if (!draws.is_none()) {
     args.draws = dense<Draw>(reader, "draws", draws, Element::kInt64, {count, sizeof(Draw) / 8});

@@ -59,7 +59,7 @@ std::optional<Op> experts(Reader& reader, Handle out, Handle x, Handle logits, H
                           Handle shared_gate, Handle residual);
 
 std::optional<Op> sample(Reader& reader, Handle tokens, Handle logits, Handle draws, Handle edits,
-                         Handle masks);
+                         Handle masks, Handle noise, int ties);
 
 std::optional<Op> logprobs(Reader& reader, Handle out, Handle top_ids, Handle logits, Handle rows,
                            Handle tokens);

@@ -12,6 +12,7 @@ inline constexpr int64_t kMaxVocabulary = 1 << 24;
 // Written in a token's place.
 inline constexpr int64_t kNotFinite = -1;       // a score is NaN, or is +inf and not drawn greedily
 inline constexpr int64_t kNothingAllowed = -2;  // every score is -inf
+inline constexpr int64_t kTied = -3;            // see Ties::kReport
 
 inline constexpr int kSampleBuckets = 128;
 inline constexpr float kMinTemperature = 1e-30f;  // a lower one counts as this
@@ -34,13 +35,20 @@ struct Draw {
   float temperature;               // 0 for a greedy draw
 };
 
+// Which tokens top_p keeps where its border falls among equal scores.
+enum class Ties : int32_t {
+  kLowestIds,
+  kHighestIds,
+  kReport,  // all of them, and the result is kTied if one wins: only then can the choice matter
+};
+
 // For each draw, with the order and the meanings of transformers' logits processors:
 //  1. The scores are the logits in fp32, with -inf where the mask's bit is 0, and then the edits.
 //  2. A greedy draw takes the first of the largest scores. For any other, a token has the weight
 //     exp((score - largest score) / temperature).
 //  3. top_k keeps the k largest scores, and all that equal the last of them.
 //  4. top_p keeps the fewest of those that hold this share of their weight: the largest scores, and
-//     among equals the lowest ids.
+//     among equals those that `ties` names.
 //  5. min_p keeps those with at least this weight.
 //  6. The kept token with the largest weight / noise(id) wins. The noise is exponential, so this is
 //     Gumbel-max sampling, and logits that differ by rounding change the winner only in a near tie.
@@ -48,7 +56,8 @@ struct Draw {
 // id % kSampleBuckets == b. The largest total weight / noise(-1 - b) picks one, and 6 picks in it.
 //
 // noise(i) = -log(((hash(hash(key, step), i) >> 12) + 0.5) / 2^52), where hash(seed, i) is output i
-// of the generator SplitMix64. So sampling has no state.
+// of the generator SplitMix64. So sampling has no state. A caller may give the noise instead, as
+// torch.multinomial would draw it, and then every draw takes one round.
 struct SampleArgs {
   DType dtype;
   int count, vocabulary;
@@ -57,6 +66,8 @@ struct SampleArgs {
   const Draw* draws;  // [count]; where absent, draw i is greedy from row i, with no mask or edits
   const ScoreEdit* edits;
   Matrix masks;  // of uint32, optional: a token is bit id % 32 of word id / 32
+  Matrix noise;  // of fp32, optional: [count, vocabulary]
+  Ties ties;
 };
 
 // For each i, with x = log_softmax(logits[rows[i]]) in fp32:

@@ -175,6 +175,8 @@ class Queue:
         draws: Tensor | None,
         edits: Tensor | None,
         masks: Tensor | None,
+        noise: Tensor | None,
+        ties: int,
         /,
     ) -> None: ...
     def logprobs(

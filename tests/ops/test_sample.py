@@ -11,8 +11,10 @@ from fastinf.kernels.launch import Kernels
 from fastinf.kernels.sampling import (
     NOT_FINITE,
     NOTHING_ALLOWED,
+    TIED,
     Draw,
     ScoreEdits,
+    Ties,
     build_draw_table,
     mask_bytes,
 )
@@ -46,9 +48,9 @@ def edits_of(*edits):
     return made
 
 
-def sampled(rig, logits, draws=None):
+def sampled(rig, logits, draws=None, **options):
     tokens = torch.full((len(draws or logits),), -9, device=rig.device)
-    table = draws and build_draw_table(draws, logits)
+    table = draws and build_draw_table(draws, logits)._replace(**options)
     rig.run(lambda ops: ops.sample(tokens, logits, table))
     return tokens.tolist()
 
@@ -73,12 +75,45 @@ def test_draws_match_the_reference(backend, dtype, size, layout):
     assert sampled(rig, logits) == logits.argmax(1).tolist()
 
 
-def test_a_vocabulary_so_large_that_tiles_share_a_bit(backend):
-    rig = Rig(backend, torch.bfloat16)
+@pytest.mark.parametrize(("size", "layout"), [(1, "dense"), (2049, "odd-stride")])
+def test_draws_with_the_callers_noise(backend, dtype, size, layout):
+    rig, draws = Rig(backend, dtype, layout), each_kind(0) + each_kind(1)
+    logits = rig.input("logits", 2, size, std=2)
+    noise = torch.empty(len(draws), size + 3).exponential_().to(rig.device)[:, 3:]
+    expected = reference.sample(logits, draws, noise).tolist()
+    assert sampled(rig, logits, draws, noise=noise) == expected
+
+
+@pytest.mark.parametrize("ties", Ties, ids=lambda ties: ties.name)
+def test_cuts_of_every_depth_among_many_equals(backend, dtype, ties):
+    rig = Rig(backend, dtype)
+    logits = rig.input("logits", 1, 2500).mul_(2).round_().div_(2)
+    cuts = [{"top_p": p, "top_k": k} for p in (0.02, 0.3, 0.9) for k in (0, 30, 1500)]
+    draws = [Draw(0, key, temperature=0.7, **cut) for key, cut in enumerate(cuts)]
+    for noise in (None, torch.empty(len(draws), 2500).exponential_().to(rig.device)):
+        expected = reference.sample(logits, draws, noise, ties).tolist()
+        assert sampled(rig, logits, draws, noise=noise, ties=ties) == expected
+
+
+def test_greedy_rows_long_enough_for_unrolled_loops(backend, dtype):
+    rig = Rig(backend, dtype, "odd-stride")
+    logits = rig.input("logits", 3, 60_001)  # seven or eight 16-bit chunks for each thread
+    logits[0, 0] = logits[1, [30_000, 50_000]] = logits[2, -1] = 9
+    assert sampled(rig, logits) == [0, 30_000, 60_000]
+
+
+def test_a_vocabulary_so_large_that_tiles_share_a_bit(backend, dtype):
+    rig = Rig(backend, dtype)
     logits = rig.input("logits", 1, 270_001)
     logits[0, [5, 262_149, 270_000]] = torch.tensor([15, 15.5, 16]).to(logits)
     draws = [Draw(0, 1, temperature=3), Draw(0, 2, temperature=1, top_k=3, top_p=0.7)]
     assert sampled(rig, logits, draws) == reference.sample(logits, draws).tolist()
+    given = {
+        "noise": torch.empty(2, 270_001).exponential_().to(rig.device),
+        "ties": Ties.HIGHEST_IDS,
+    }
+    expected = reference.sample(logits, draws, **given).tolist()
+    assert sampled(rig, logits, draws, **given) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,6 +121,9 @@ def test_a_vocabulary_so_large_that_tiles_share_a_bit(backend):
     [
         ({"top_k": 2}, {3, 40, 41, 66}),  # all that equal the last
         ({"top_p": 0.6}, {3, 40, 66}),  # among equals, the lowest ids
+        ({"top_p": 0.6, "ties": Ties.HIGHEST_IDS}, {40, 41, 66}),
+        ({"top_p": 0.6, "ties": Ties.REPORT}, {66, TIED}),
+        ({"top_p": 0.8, "ties": Ties.REPORT}, {3, 40, 41, 66}),  # the border is beneath them
         ({"top_p": 1e-30}, {66}),
         ({"min_p": 1}, {66}),
         ({"min_p": 0.7}, {3, 40, 41, 66}),
@@ -96,8 +134,9 @@ def test_where_a_cut_falls_among_equals(backend, cut, kept):
     rig = Rig(backend, torch.float32)
     logits = rig.place("logits", torch.full((1, 70), -30.0))
     logits[0, [3, 40, 41]], logits[0, 66], logits[0, 0] = 0, 0.25, -0.5
-    draws = [Draw(0, key, temperature=1, **cut) for key in range(24)]
-    assert set(sampled(rig, logits, draws)) == kept
+    options = {name: value for name, value in cut.items() if name != "ties"}
+    draws = [Draw(0, key, temperature=1, **options) for key in range(24)]
+    assert set(sampled(rig, logits, draws, ties=cut.get("ties", Ties.LOWEST_IDS))) == kept
 
 
 def test_rows_with_infinities_and_nans(backend, dtype):
@@ -163,5 +202,10 @@ def test_operands_that_do_not_fit_are_named():
         build_draw_table([Draw(2)], logits)
     with pytest.raises(ValueError, match="a mask has 5 bytes, expected 8"):
         build_draw_table([Draw(0, mask=bytes(5))], logits)
+    table = build_draw_table([Draw(0)] * 3, logits)
+    with pytest.raises(ValueError, match=r"noise .*\[2, 40\]"):
+        ops.sample(ids, logits, table._replace(noise=logits))
+    with pytest.raises(ValueError, match="ties is 3"):
+        ops.sample(ids, logits, table._replace(ties=3))
     with pytest.raises(ValueError, match="the vocabulary has only 40"):
         ops.logprobs(torch.empty(2, 42), torch.zeros(2, 41).long(), logits, ids[:2])

@@ -1,5 +1,9 @@
-// Sampling and log-probabilities. A thread takes whole rows, and sorts nothing: top-k and top-p
-// find their lowest score by bisection, over a list of candidates that shrinks as the bound rises.
+// Sampling and log-probabilities. A thread takes whole rows, and sorts nothing.
+//
+// The pass that finds the largest score also keeps the largest of each of some groups. A cut among
+// those few is a lower bound of the row's own, and mostly leaves a short list of candidates. Top-k
+// finds its lowest score in that list by bisection. Top-p needs none: it picks a winner, weighs the
+// higher scores to see whether the winner is kept, and if not picks again among those.
 #include "cpu/kernels/sample.h"
 
 #include "cpu/kernels/argmax.h"
@@ -13,6 +17,7 @@ namespace {
 constexpr int kMaxTasks = 32;     // each needs scratch for one row
 constexpr int kWorkPerToken = 8;  // in multiply-adds, roughly
 constexpr int kSparse = 16;       // moving candidates together pays once one in so many is left
+constexpr int kGroups = 1024;     // whose largest scores bound a cut
 
 // The sum of `term(i)` for each vector of a row. Two levels keep a large term from absorbing the
 // many small ones that follow it.
@@ -58,21 +63,43 @@ uint64_t split_mix(uint64_t seed, uint64_t index) {
 // Keeps the id with the largest weight / noise among those that are offered.
 class GumbelMax {
  public:
-  explicit GumbelMax(const Draw& draw) : seed_(split_mix(draw.key, draw.step)) {}
+  // `noise` is the caller's row for the draw, or null.
+  GumbelMax(const Draw& draw, const float* noise)
+      : seed_(split_mix(draw.key, draw.step)), noise_(noise) {}
 
-  void offer(int id, float weight) {
-    // The noise is -log(1 - u), which is precise where it is small, and never below u.
-    const int64_t bits = ~split_mix(seed_, id) >> 12;
-    const float u = min((static_cast<float>(bits) + 0.5f) * 0x1p-52f, 1 - 0x1p-24f);
-    if (weight < best_ * u) return;
-    const float ratio = weight / -__builtin_log1pf(-u);
-    if (ratio > best_) best_ = ratio, winner_ = id;
+  // A quick test, which few tokens pass once some have been offered.
+  FASTINF_INLINE Ints may_win(Ints ids, Vec weights) const {
+    float least_noise[kLanes];
+    if (noise_) {
+      for (int lane = 0; lane < kLanes; ++lane) least_noise[lane] = noise_[ids[lane]];
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane) least_noise[lane] = uniform(ids[lane]);
+    }
+    return ~(weights < best_ * load(least_noise));
+  }
+
+  // Returns whether the token has taken the lead.
+  bool offer(int id, float weight) {
+    const float least_noise = noise_ ? noise_[id] : uniform(id);
+    if (weight < best_ * least_noise) return false;
+    const float ratio = weight / (noise_ ? least_noise : -__builtin_log1pf(-least_noise));
+    if (!(ratio > best_)) return false;
+    best_ = ratio, winner_ = id;
+    return true;
   }
 
   int winner() const { return winner_; }
 
  private:
+  // The hashed noise is -log(1 - u) of this u, which is precise where it is small, and never below
+  // u.
+  FASTINF_INLINE float uniform(int id) const {
+    const int64_t bits = ~split_mix(seed_, id) >> 12;
+    return min((static_cast<float>(bits) + 0.5f) * 0x1p-52f, 1 - 0x1p-24f);
+  }
+
   uint64_t seed_;
+  const float* noise_;
   float best_ = -1;
   int winner_ = 0;
 };
@@ -80,16 +107,35 @@ class GumbelMax {
 // The tokens that a draw may still pick, in the order of their ids: at first, all of them.
 class Candidates {
  public:
+  static constexpr auto kOneEach = [](Vec) { return splat(1); };
+
+  // How the candidates stand to one score.
+  struct Standing {
+    float mass_above, next_above;
+    int equals;
+  };
+
   // `scores` is padded with -inf to whole vectors, and `ids` is room for as many.
   Candidates(float* scores, int32_t* ids, int size) : scores_(scores), ids_(ids), size_(size) {}
 
-  // The total weight of the scores that `where` selects.
-  template <typename Where>
-  float mass(const TokenWeight& weight, const Where& where) const {
+  // The total weight of the scores from `low` up.
+  float mass(const TokenWeight& weight, float low) const {
     return sum_row(size_, [&](int i) {
       const Vec x = load(scores_ + i);
-      return where(x) ? weight(x) : Vec{};
+      return x >= low ? weight(x) : Vec{};
     });
+  }
+
+  Standing standing(const TokenWeight& weight, float score) const {
+    Vec next = splat(kInfinity);
+    Ints equals{};
+    const float mass = sum_row(size_, [&](int i) {
+      const Vec x = load(scores_ + i);
+      next = x > score ? min(next, x) : next;
+      equals -= x == score;
+      return x > score ? weight(x) : Vec{};
+    });
+    return {mass, -reduce_max(-next), static_cast<int>(reduce_sum(to_float(equals)))};
   }
 
   // The highest score from `low` to `high` at which the weight of the scores from it up reaches
@@ -118,36 +164,113 @@ class Candidates {
     return low;
   }
 
-  // Calls `visit(id, score, weight)` for the scores from `low` up.
-  template <typename Weigh, typename Visit>
-  void for_each(float low, const Weigh& weight, const Visit& visit) const {
+  // Calls `visit(ids, scores)` for each vector that has a score from `low` up. A lane of padding
+  // has an id that may lie beyond the vocabulary.
+  template <typename Visit>
+  FASTINF_FLATTEN FASTINF_INLINE void for_each(float low, const Visit& visit) const {
     for (int i = 0; i < size_; i += kLanes) {
       const Vec x = load(scores_ + i);
       if (!lane_bits(x >= low)) continue;
-      const Vec weights = weight(x);
-      for_each_lane(x >= low, [&](int lane) {
-        visit(packed_ ? ids_[i + lane] : i + lane, x[lane], weights[lane]);
-      });
+      Ints ids = kLaneIndex + i;
+      if (packed_) __builtin_memcpy(&ids, ids_ + i, sizeof(ids));
+      visit(ids, x);
     }
   }
 
-  static constexpr auto kOneEach = [](Vec) { return splat(1); };
-
- private:
   void drop_below(float low) {
     int kept = 0;
-    for_each(low, kOneEach, [&](int id, float score, float) {
-      ids_[kept] = id;
-      scores_[kept++] = score;
+    for_each(low, [&](Ints ids, Vec x) {
+      for_each_lane(x >= low, [&](int lane) { ids_[kept] = ids[lane], scores_[kept++] = x[lane]; });
     });
-    for (size_ = kept; size_ % kLanes; ++size_) scores_[size_] = -kInfinity;
+    for (size_ = kept; size_ % kLanes; ++size_) ids_[size_] = 0, scores_[size_] = -kInfinity;
     packed_ = true;
   }
 
+ private:
   float* scores_;
   int32_t* ids_;
   int size_;
   bool packed_ = false;  // until then a candidate's place is its id
+};
+
+// A draw that has cuts, or the caller's noise.
+class TruncatedDraw {
+ public:
+  // `low` is the smallest finite score, and `maxima` are the groups' largest.
+  TruncatedDraw(const SampleArgs& args, int index, Candidates candidates, Candidates maxima,
+                TokenWeight weight, float low)
+      : args_(args),
+        draw_(args.draws[index]),
+        noise_(row_of<float>(args.noise, index)),
+        candidates_(candidates),
+        maxima_(maxima),
+        weight_(weight),
+        low_(low) {}
+
+  int64_t pick() {
+    if (draw_.top_k > 0) {
+      narrow(Candidates::kOneEach, draw_.top_k);
+      low_ = candidates_.threshold(Candidates::kOneEach, draw_.top_k, low_, weight_.largest);
+    }
+    if (draw_.top_p >= 1) return race().id;
+
+    const float target = max(draw_.top_p * candidates_.mass(weight_, low_), 1.f);
+    narrow(weight_, target);
+    for (;;) {
+      const Winner winner = race();
+      const auto [mass_above, next_above, equals] = candidates_.standing(weight_, winner.score);
+      if (mass_above >= target) {
+        low_ = next_above;
+        continue;
+      }
+      const float needed = __builtin_ceilf((target - mass_above) / weight_(splat(winner.score))[0]);
+      if (needed >= equals) return winner.id;
+      if (args_.ties == Ties::kReport) return kTied;
+      low_ = winner.score;
+      const int kept = static_cast<int>(needed);
+      return (args_.ties == Ties::kLowestIds ? race(0, kept) : race(equals - kept, equals)).id;
+    }
+  }
+
+ private:
+  struct Winner {
+    int id;
+    float score;
+  };
+
+  // Drops the candidates beneath a score from which the maxima alone reach the `target` weight.
+  template <typename Weigh>
+  void narrow(const Weigh& weight, float target) {
+    const float bound = maxima_.threshold(weight, target, low_, weight_.largest);
+    if (bound > low_) candidates_.drop_below(low_ = bound);
+  }
+
+  // Picks among the scores from `low_` up that min_p keeps. Of those that equal `low_`, in the
+  // order of their ids, only the places from `first_tie` and below `end_tie` take part.
+  Winner race(int first_tie = 0, int end_tie = kMaxVocabulary) const {
+    // A bound a little below min_p's own, so that rounding leaves the decision to the weights.
+    const float least =
+        weight_.largest + __builtin_logf(draw_.min_p / 2) / weight_.inverse_temperature;
+    GumbelMax tokens(draw_, noise_);
+    float score = weight_.largest;
+    int ties = 0;
+    candidates_.for_each(max(least, low_), [&](Ints ids, Vec x) {
+      const Vec weights = weight_(x);
+      const Ints may_win = tokens.may_win(min(ids, Ints{} + (args_.vocabulary - 1)), weights);
+      for_each_lane((x == low_) | ((x > low_) & may_win), [&](int lane) {
+        if (x[lane] == low_ && (ties++ < first_tie || ties > end_tie)) return;
+        if (weights[lane] >= draw_.min_p && tokens.offer(ids[lane], weights[lane])) score = x[lane];
+      });
+    });
+    return {tokens.winner(), score};
+  }
+
+  const SampleArgs& args_;
+  const Draw& draw_;
+  const float* noise_;
+  Candidates candidates_, maxima_;
+  TokenWeight weight_;
+  float low_;
 };
 
 int padded_size(const SampleArgs& args) { return round_up(args.vocabulary, kSampleBuckets); }
@@ -179,35 +302,12 @@ int sample_by_buckets(const Draw& draw, const float* scores, int size, const Tok
   for (int i = 0; i < size / kLanes; ++i) {
     sums[i % (kSampleBuckets / kLanes)] += weight(load(scores + i * kLanes));
   }
-  GumbelMax buckets(draw), members(draw);
+  GumbelMax buckets(draw, nullptr), members(draw, nullptr);
   for (int b = 0; b < kSampleBuckets; ++b) buckets.offer(-1 - b, sums[b / kLanes][b % kLanes]);
   for (int id = -1 - buckets.winner(); id < size; id += kSampleBuckets) {
     members.offer(id, weight(splat(scores[id]))[0]);
   }
   return members.winner();
-}
-
-// `low` is the smallest finite score.
-int sample_truncated(const Draw& draw, Candidates candidates, const TokenWeight& weight,
-                     float low) {
-  if (draw.top_k > 0) {
-    low = candidates.threshold(Candidates::kOneEach, draw.top_k, low, weight.largest);
-  }
-  float ties = kInfinity;  // how many of the scores that equal `low` are kept, once rounded up
-  if (draw.top_p < 1) {
-    const float total = candidates.mass(weight, [&](Vec x) { return x >= low; });
-    const float target = max(draw.top_p * total, 1.f);
-    low = candidates.threshold(weight, target, low, weight.largest);
-    const float above = candidates.mass(weight, [&](Vec x) { return x > low; });
-    ties = (target - above) / weight(splat(low))[0];
-  }
-  // A bound a little below min_p's own, so that rounding leaves the decision to the weights.
-  const float least = weight.largest + __builtin_logf(draw.min_p / 2) / weight.inverse_temperature;
-  GumbelMax tokens(draw);
-  candidates.for_each(max(least, low), weight, [&](int id, float score, float share) {
-    if ((score > low || ties-- > 0) && share >= draw.min_p) tokens.offer(id, share);
-  });
-  return tokens.winner();
 }
 
 template <typename T>
@@ -217,23 +317,30 @@ int64_t pick_greedy(const T* logits, int size) {
   return largest != largest ? kNotFinite : largest == -kInfinity ? kNothingAllowed : token;
 }
 
-int64_t pick(const Draw& draw, float* scores, int32_t* ids, int size) {
+int64_t pick(const SampleArgs& args, int index, float* scores, int32_t* ids) {
+  const Draw& draw = args.draws[index];
+  const int size = padded_size(args), groups = min(size, kGroups);
   if (draw.temperature == 0) return pick_greedy(scores, size);
+  float maxima[kGroups];  // a token's group is the remainder of its id
+  for (int i = 0; i < groups; i += kLanes) store(maxima + i, splat(-kInfinity));
   Vec highs = splat(-kInfinity), lows = splat(kInfinity);
   Ints nan{};
   for (int i = 0; i < size; i += kLanes) {
     const Vec x = load(scores + i);
-    highs = max(x, highs);
+    store(maxima + i % kGroups, max(x, load(maxima + i % kGroups)));
     lows = min(x > -kInfinity ? x : splat(kInfinity), lows);
     nan |= x != x;
   }
+  for (int i = 0; i < groups; i += kLanes) highs = max(load(maxima + i), highs);
   const float largest = reduce_max(highs);
   if (lane_bits(nan) || largest == kInfinity) return kNotFinite;
   if (largest == -kInfinity) return kNothingAllowed;
 
   const TokenWeight weight{largest, 1 / max(draw.temperature, kMinTemperature)};
-  if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0) {
-    return sample_truncated(draw, Candidates(scores, ids, size), weight, -reduce_max(-lows));
+  if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0 || args.noise.data) {
+    int32_t group_ids[kGroups];
+    const Candidates row(scores, ids, size), best_of_groups(maxima, group_ids, groups);
+    return TruncatedDraw(args, index, row, best_of_groups, weight, -reduce_max(-lows)).pick();
   }
   return sample_by_buckets(draw, scores, size, weight);
 }
@@ -308,7 +415,7 @@ void sample(const SampleArgs& args, const Launch& launch) {
     float* scores = static_cast<float*>(launch.scratch) + 2 * task * size;
     for (int i; (i = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < args.count;) {
       with_dtype(args.dtype, [&]<typename T>() { write_scores<T>(args, args.draws[i], scores); });
-      args.tokens[i] = pick(args.draws[i], scores, reinterpret_cast<int32_t*>(scores + size), size);
+      args.tokens[i] = pick(args, i, scores, reinterpret_cast<int32_t*>(scores + size));
     }
   });
 }

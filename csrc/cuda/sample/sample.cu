@@ -36,20 +36,30 @@ FASTINF_DEVICE uint64_t split_mix(uint64_t seed, uint64_t index) {
   return bits ^ bits >> 31;
 }
 
-// Keeps the id with the largest weight / noise among those that a thread offers.
-struct GumbelMax {
+struct HashedNoise {
   uint64_t seed;
-  Candidate best;
 
-  FASTINF_DEVICE explicit GumbelMax(const Draw& draw) : seed(split_mix(draw.key, draw.step)) {}
+  FASTINF_DEVICE explicit HashedNoise(const Draw& draw) : seed(split_mix(draw.key, draw.step)) {}
 
-  FASTINF_DEVICE void offer(int id, float weight) {
+  FASTINF_DEVICE float operator()(int id) const {
     // The noise is -log(1 - u), which is precise where it is small.
     const uint64_t bits = ~split_mix(seed, id) >> 12;
     const float u = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-52f, 1 - 0x1p-24f);
-    best.keep_better({rank_of(weight * ptx::reciprocal(-log1pf(-u))), id});
+    return -log1pf(-u);
   }
 };
+
+struct GivenNoise {
+  const float* row;
+
+  FASTINF_DEVICE float operator()(int id) const { return row[id]; }
+};
+
+// In Gumbel-max sampling the largest weight / noise wins.
+template <typename Noise>
+FASTINF_DEVICE Candidate contender(int id, float weight, const Noise& noise) {
+  return {rank_of(weight * ptx::reciprocal(noise(id))), id};
+}
 
 // One draw's scores, padded with -inf to whole tiles.
 class Row {
@@ -61,18 +71,20 @@ class Row {
   FASTINF_DEVICE void write(const SampleArgs& args, const Draw& draw) {
     const T* logits = row_of<T>(args.logits, draw.row);
     const uint32_t* mask = draw.mask < 0 ? nullptr : row_of<uint32_t>(args.masks, draw.mask);
-    for (int first = thread_id(); first < size_; first += tile_size()) {
+    // A warp writes one run of each tile, so that a lane's offsets in it are constants.
+    const int start = warp_id() * kPerThread * kWarpSize + lane_id();
+    for (int first = start; first < size_; first += tile_size()) {
       Floats<kPerThread> values;  // all are loaded before any is stored, so that the loads overlap
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) {
-        const int id = first + i * thread_count();
+        const int id = first + i * kWarpSize;
         const int inside = id < args.vocabulary ? id : 0;
         const float logit = to_float(logits[inside]);
         const uint32_t word = mask ? mask[inside / 32] : ~0u;
         values[i] = id == inside && (word >> lane_id() & 1) ? logit : -INFINITY;
       }
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) scores_[first + i * thread_count()] = values[i];
+      for (int i = 0; i < kPerThread; ++i) scores_[first + i * kWarpSize] = values[i];
     }
     ptx::sync_block();
     for (int index = thread_id(); index < draw.edit_count; index += thread_count()) {
@@ -85,8 +97,9 @@ class Row {
     ptx::sync_block();
   }
 
-  // Every path ends in a reduction, after which no thread reads the scores.
-  FASTINF_DEVICE int64_t pick(const Draw& draw, float* shared_sums) {
+  // Every path ends in a barrier, after which no thread reads the scores.
+  FASTINF_DEVICE int64_t pick(const SampleArgs& args, int index, float* shared_sums) {
+    const Draw& draw = args.draws[index];
     Candidate best;
     Tally finite;
     for_each([&](int id, float score) {
@@ -102,8 +115,8 @@ class Row {
     if (largest == INFINITY) return kNotFinite;
 
     const TokenWeight weight{largest, kLog2E / fmaxf(draw.temperature, float{kMinTemperature})};
-    if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0) {
-      return sample_truncated(draw, weight, reduce_(finite).min);
+    if (draw.top_k > 0 || draw.top_p < 1 || draw.min_p > 0 || args.noise.data) {
+      return sample_truncated(args, index, weight, reduce_(finite).min);
     }
     return sample_by_buckets(draw, weight, shared_sums);
   }
@@ -136,6 +149,16 @@ class Row {
     }
   }
 
+  // The total weight of the scores from `low` up. The lower ones are candidates no more.
+  FASTINF_DEVICE float mass(TokenWeight weight, float low) {
+    Tally total;
+    for_each([&](int, float score) {
+      if (score >= low) total.sum += weight(score);
+      return score >= low;
+    });
+    return reduce_(total).sum;
+  }
+
   // The highest key from `low` to `high` at which the weight of the tokens from it up reaches
   // `target`, or else `low`. Each round moves a bound past the middle, and on to the next key.
   template <typename Key, typename Weigh>
@@ -166,34 +189,46 @@ class Row {
   }
 
   // `low` is the smallest finite score.
-  FASTINF_DEVICE int sample_truncated(const Draw& draw, TokenWeight weight, float low) {
+  FASTINF_DEVICE int sample_truncated(const SampleArgs& args, int index, TokenWeight weight,
+                                      float low) {
+    const Draw& draw = args.draws[index];
     const auto by_score = [](int, float score) { return score; };
-    // Orders the scores that equal `low` by their ids, beneath all the higher scores.
+    // Orders the scores that equal `low` as top_p prefers them, beneath all the higher scores.
     const auto by_id = [&](int id, float score) {
-      return score > low ? 0.f : score == low ? -static_cast<float>(id) : -INFINITY;
+      const int place = args.ties == Ties::kHighestIds ? size_ - 1 - id : id;
+      return score > low ? 0.f : score == low ? -static_cast<float>(place) : -INFINITY;
     };
     float last_tie = -static_cast<float>(size_);
+    bool reports_tie = false;
     if (draw.top_k > 0) {
       low = threshold(by_score, [](float) { return 1.f; }, draw.top_k, low, weight.largest);
     }
     if (draw.top_p < 1) {
-      Tally total;
-      for_each([&](int, float score) {
-        if (score >= low) total.sum += weight(score);
-        return score >= low;
-      });
-      const float target = fmaxf(draw.top_p * reduce_(total).sum, 1.f);
+      const float target = fmaxf(draw.top_p * mass(weight, low), 1.f);
       low = threshold(by_score, weight, target, low, weight.largest);
-      last_tie = threshold(by_id, weight, target, last_tie, 0.f);
-    }
-    GumbelMax tokens(draw);
-    for_each([&](int id, float score) {
-      if (by_id(id, score) >= last_tie && weight(score) >= draw.min_p) {
-        tokens.offer(id, weight(score));
+      if (args.ties == Ties::kReport) {
+        // The border falls among equals if the target is still reached without one of them.
+        reports_tie = mass(weight, low) - weight(low) >= target;
+      } else {
+        last_tie = threshold(by_id, weight, target, last_tie, 0.f);
       }
-      return true;
-    });
-    return reduce_(tokens.best).index;
+    }
+    const auto race = [&](const auto& noise) {
+      Candidate best;
+      for_each([&](int id, float score) {
+        if (by_id(id, score) >= last_tie && weight(score) >= draw.min_p) {
+          best.keep_better(contender(id, weight(score), noise));
+        }
+        return true;
+      });
+      return best;
+    };
+    const GivenNoise given{row_of<float>(args.noise, index)};
+    const int winner = reduce_(args.noise.data ? race(given) : race(HashedNoise(draw))).index;
+    if (!reports_tie) return winner;
+    const bool is_on_border = scores_[winner] == low;
+    ptx::sync_block();
+    return is_on_border ? kTied : winner;
   }
 
   // `shared_sums` has a float for each warp and bucket.
@@ -209,19 +244,20 @@ class Row {
                       Scores::narrow(sums).bits);
     ptx::sync_block();
 
-    GumbelMax buckets(draw), members(draw);
+    const HashedNoise noise(draw);
+    Candidate best_bucket, best_member;
     for (int bucket = thread_id(); bucket < kSampleBuckets; bucket += thread_count()) {
       float sum = 0;
       for (int warp = 0; warp < warp_count(); ++warp) {
         sum += shared_sums[warp * kSampleBuckets + bucket];
       }
-      buckets.offer(-1 - bucket, sum);
+      best_bucket.keep_better(contender(-1 - bucket, sum, noise));
     }
-    const int first = -1 - reduce_(buckets.best).index + thread_id() * kSampleBuckets;
+    const int first = -1 - reduce_(best_bucket).index + thread_id() * kSampleBuckets;
     for (int id = first; id < size_; id += thread_count() * kSampleBuckets) {
-      members.offer(id, weight(scores_[id]));
+      best_member.keep_better(contender(id, weight(scores_[id]), noise));
     }
-    return reduce_(members.best).index;
+    return reduce_(best_member).index;
   }
 
   float* scores_;
@@ -237,11 +273,10 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   BlockReduce reduce(shared);
   ptx::wait_for_previous_kernel();
   for (int index = blockIdx.x; index < args.count; index += gridDim.x) {
-    const Draw& draw = args.draws[index];
     Row row(scratch + int64_t{size} * blockIdx.x, size, reduce);
-    row.write<T>(args, draw);
+    row.write<T>(args, args.draws[index]);
     const int64_t token =
-        row.pick(draw, reinterpret_cast<float*>(shared + BlockReduce::kSharedBytes));
+        row.pick(args, index, reinterpret_cast<float*>(shared + BlockReduce::kSharedBytes));
     if (thread_id() == 0) args.tokens[index] = token;
   }
 }

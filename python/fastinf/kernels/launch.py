@@ -291,7 +291,7 @@ class Kernels:
 
     def sample(self, tokens: Tensor, logits: Tensor, table: DrawTable | None = None) -> None:
         """Writes a token for each draw or, with no table, each row's likeliest token."""
-        self._queue.sample(tokens, logits, *(table or (None, None, None)))
+        self._queue.sample(tokens, logits, *(table or (None, None, None, None, 0)))
 
     def logprobs(
         self,

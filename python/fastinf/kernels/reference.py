@@ -219,9 +219,18 @@ def experts(
     return add(total, residual).to(x.dtype)
 
 
-def sample(logits: Tensor, draws: Sequence[sampling.Draw]) -> Tensor:
+def sample(
+    logits: Tensor,
+    draws: Sequence[sampling.Draw],
+    noise: Tensor | None = None,
+    ties: sampling.Ties = sampling.Ties.LOWEST_IDS,
+) -> Tensor:
     """Returns each draw's token, by sorting. Scores are float32, and weights are float64."""
-    tokens = [_pick(_scores(logits[draw.row].cpu(), draw), draw) for draw in draws]
+    noises = [None] * len(draws) if noise is None else noise.cpu()
+    tokens = [
+        _pick(_scores(logits[draw.row].cpu(), draw), draw, row, ties)
+        for draw, row in zip(draws, noises, strict=True)
+    ]
     return torch.tensor(tokens, dtype=torch.int64, device=logits.device)
 
 
@@ -245,7 +254,7 @@ def _scores(logits: Tensor, draw: sampling.Draw) -> Tensor:
     return scores
 
 
-def _pick(scores: Tensor, draw: sampling.Draw) -> int:
+def _pick(scores: Tensor, draw: sampling.Draw, noise: Tensor | None, ties: sampling.Ties) -> int:
     largest = scores.max()
     if largest == -torch.inf:
         return sampling.NOTHING_ALLOWED
@@ -254,20 +263,28 @@ def _pick(scores: Tensor, draw: sampling.Draw) -> int:
     if not draw.temperature:
         return int(scores.argmax())
     weights = ((scores.double() - largest) / max(draw.temperature, sampling.MIN_TEMPERATURE)).exp()
-    if draw.top_k or draw.top_p < 1 or draw.min_p:
+    tied_score = None
+    if draw.top_k or draw.top_p < 1 or draw.min_p or noise is not None:
         ids = scores.argsort(descending=True, stable=True)
+        if ties == sampling.Ties.HIGHEST_IDS:
+            ids = scores.argsort(stable=True).flip(0)
         if 0 < draw.top_k < len(ids):
             ids = ids[scores[ids] >= scores[ids[draw.top_k - 1]]]
         if draw.top_p < 1:
             mass = weights[ids].cumsum(0)
-            ids = ids[: 1 + int((mass < draw.top_p * mass[-1]).sum())]
+            kept = 1 + int((mass < draw.top_p * mass[-1]).sum())
+            with_equals = int((scores[ids] >= scores[ids[kept - 1]]).sum())
+            if ties == sampling.Ties.REPORT and with_equals > kept:
+                kept, tied_score = with_equals, scores[ids[kept]]
+            ids = ids[:kept]
         ids = ids[weights[ids] >= draw.min_p]
     else:
         count = sampling.BUCKETS
         totals = F.pad(weights, (0, -len(weights) % count)).view(-1, count).sum(0)
         bucket = int((totals / _noise(draw, -1 - torch.arange(count))).argmax())
         ids = torch.arange(bucket, len(weights), count)
-    return int(ids[(weights[ids] / _noise(draw, ids)).argmax()])
+    token = ids[(weights[ids] / (_noise(draw, ids) if noise is None else noise[ids])).argmax()]
+    return sampling.TIED if scores[token] == tied_score else int(token)
 
 
 def _noise(draw: sampling.Draw, ids: Tensor) -> Tensor:

@@ -1,38 +1,76 @@
 """The operands of the `sample` op, in the layouts of csrc/ops/sample.h, which says what it does."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
 from struct import Struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # The op writes these in a token's place.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
+TIED = -3
 
 BUCKETS = 128
 MIN_TEMPERATURE = 1e-30
 EDIT = Struct("=i3f")  # token, bias, repetition penalty, subtracted penalty
-_DRAW = Struct("=2Q5i3f")
+EDIT_WORDS = EDIT.size // 4
+_DRAW = np.dtype(
+    [(name, "u8") for name in ("key", "step")]
+    + [(name, "i4") for name in ("row", "mask", "first_edit", "edit_count", "top_k")]
+    + [(name, "f4") for name in ("top_p", "min_p", "temperature")]
+)
 _MAX_TOP_K = 2**31 - 1
+
+DrawRecords = NDArray[np.void]  # an array with the fields of the op's struct `Draw`
+
+
+class Ties(IntEnum):
+    """Which tokens top-p keeps where its border falls among equal scores."""
+
+    LOWEST_IDS = 0
+    HIGHEST_IDS = 1
+    REPORT = 2  # a draw whose result may depend on the choice gives TIED
 
 
 class ScoreEdits:
-    """Changes to some tokens' scores. They stay packed, so that a step only has to copy them."""
+    """Changes to some tokens' scores, packed as the op reads them.
+
+    `changes` logs the index of each entry that is set, so that a copy on a device can catch up.
+    """
 
     def __init__(self) -> None:
         self.packed = bytearray()
-        self._offsets: dict[int, int] = {}
+        self.changes: list[int] = []
+        self._entries: dict[int, int] = {}
+
+    @classmethod
+    def of_repetition(cls, tokens: Iterable[int], repetition: float) -> "ScoreEdits":
+        """Returns the edits that apply a repetition penalty to `tokens`, which may repeat."""
+        edits, distinct = cls(), dict.fromkeys(tokens)
+        edits._entries = dict(zip(distinct, range(len(distinct)), strict=True))
+        edits.packed = bytearray(EDIT.pack(0, 0, repetition, 0) * len(distinct))
+        np.frombuffer(edits.packed, np.int32)[::EDIT_WORDS] = list(distinct)
+        return edits
+
+    @property
+    def count(self) -> int:
+        return len(self._entries)
 
     def set(self, token: int, bias: float = 0, repetition: float = 1, penalty: float = 0) -> None:
         """Replaces the token's edit: add `bias`, apply `repetition`, then subtract `penalty`."""
-        at = self._offsets.setdefault(token, len(self.packed))
+        entry = self._entries.setdefault(token, len(self._entries))
+        at = entry * EDIT.size
         self.packed[at : at + EDIT.size] = EDIT.pack(token, bias, repetition, penalty)
+        self.changes.append(entry)
 
     def copy(self) -> "ScoreEdits":
         copied = ScoreEdits()
-        copied.packed, copied._offsets = self.packed.copy(), self._offsets.copy()
+        copied.packed, copied._entries = self.packed.copy(), self._entries.copy()
         return copied
 
 
@@ -49,13 +87,21 @@ class Draw(NamedTuple):
     edits: ScoreEdits | None = None
     mask: bytes | None = None  # bit `id % 8` of byte `id // 8` allows a token; `mask_bytes` long
 
+    def pack(self) -> bytes:
+        """Returns the draw as the op's struct, as yet without its edits and its mask."""
+        cuts = min(self.top_k, _MAX_TOP_K), self.top_p, self.min_p
+        fields = (self.key, self.step, self.row, -1, 0, 0, *cuts, self.temperature)
+        return np.array(fields, _DRAW).tobytes()
+
 
 class DrawTable(NamedTuple):
     """Draws on a device, as the op reads them."""
 
     draws: Tensor
-    edits: Tensor | None
-    masks: Tensor | None
+    edits: Tensor | None = None
+    masks: Tensor | None = None
+    noise: Tensor | None = None  # [draws, vocabulary], in place of the hash of `key` and `step`
+    ties: Ties = Ties.LOWEST_IDS
 
 
 def mask_bytes(vocabulary: int) -> int:
@@ -63,35 +109,49 @@ def mask_bytes(vocabulary: int) -> int:
     return -(-vocabulary // 32) * 4
 
 
-def build_draw_table(draws: Sequence[Draw], logits: Tensor) -> DrawTable:
-    """Checks one or more draws against the logits, and copies them to their device in one piece."""
-    rows, vocabulary = logits.shape
-    packed, edits = bytearray(), bytearray()
-    masks: list[bytes] = []
-    for row, key, step, temperature, top_k, top_p, min_p, own_edits, mask in draws:
-        if not 0 <= row < rows:
-            raise ValueError(f"a draw is from row {row}, but the logits have {rows} rows")
-        mask_row, first_edit = -1, len(edits) // EDIT.size
-        if mask is not None:
-            if len(mask) != mask_bytes(vocabulary):
-                raise ValueError(f"a mask has {len(mask)} bytes, expected {mask_bytes(vocabulary)}")
-            mask_row = len(masks)
-            masks.append(mask)
-        if own_edits is not None:
-            edits += own_edits.packed
-        places = row, mask_row, first_edit, len(edits) // EDIT.size - first_edit
-        packed += _DRAW.pack(key, step, *places, min(top_k, _MAX_TOP_K), top_p, min_p, temperature)
+def draw_records(packed: Sequence[bytes]) -> DrawRecords:
+    """Joins results of `Draw.pack` into an array whose columns can be set."""
+    return np.frombuffer(bytearray().join(packed), _DRAW)
 
-    parts = packed, edits, bytearray().join(masks)
-    words = upload(torch.frombuffer(bytearray().join(parts), dtype=torch.int32), logits.device)
-    draw_words, edit_words, mask_words = words.split_with_sizes([len(part) // 4 for part in parts])
+
+def upload_draws(records: DrawRecords, logits: Tensor) -> Tensor:
+    """Checks the rows of one or more draws, which the op trusts, and copies them to the device."""
+    rows = records["row"]
+    if (wrong := rows[rows.view(np.uint32) >= len(logits)]).size:
+        raise ValueError(f"a draw is from row {wrong[0]}, but the logits have {len(logits)} rows")
+    return upload(records.view(np.int64).reshape(len(records), -1), logits.device)
+
+
+def upload_words(packed: bytearray, width: int, device: torch.device) -> Tensor:
+    """Copies bytes to a device, as rows of `width` 32-bit words."""
+    return upload(np.frombuffer(packed, np.int32).reshape(-1, width), device)
+
+
+def build_draw_table(draws: Sequence[Draw], logits: Tensor) -> DrawTable:
+    """Checks one or more draws against the logits, and copies all that they name to the device."""
+    records, size = draw_records([draw.pack() for draw in draws]), mask_bytes(logits.size(1))
+    edits, masks = bytearray(), bytearray()
+    for record, draw in zip(records, draws, strict=True):
+        if draw.edits is not None:
+            record["first_edit"] = len(edits) // EDIT.size
+            record["edit_count"] = draw.edits.count
+            edits += draw.edits.packed
+        if draw.mask is not None:
+            if len(draw.mask) != size:
+                raise ValueError(f"a mask has {len(draw.mask)} bytes, expected {size}")
+            record["mask"] = len(masks) // size
+            masks += draw.mask
     return DrawTable(
-        draw_words.view(torch.int64).view(len(draws), -1),
-        edit_words.view(-1, EDIT.size // 4) if edits else None,
-        mask_words.view(len(masks), -1) if masks else None,
+        upload_draws(records, logits),
+        upload_words(edits, EDIT_WORDS, logits.device) if edits else None,
+        upload_words(masks, size // 4, logits.device) if masks else None,
     )
 
 
-def upload(values: Tensor, device: torch.device) -> Tensor:
-    """Copies to a device without waiting for it, as a large copy from pageable memory would."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values
+def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
+    """Copies to a device without waiting for it, as a large copy from pageable memory would.
+
+    A tensor that is pinned already goes as it is, and must not be written afterwards.
+    """
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -28,7 +28,7 @@ from fastinf.kernels.operands import (
     is_aligned,
     sequence_table,
 )
-from fastinf.kernels.sampling import Draw, ScoreEdits, build_draw_table, mask_bytes
+from fastinf.kernels.sampling import Draw, DrawTable, ScoreEdits, Ties, build_draw_table, mask_bytes
 from fastinf.kernels.weight import Encoding, Weight, bits_of
 from fastinf.quant.quantizer import quantize
 
@@ -526,7 +526,10 @@ class Advance(Probe):
 
 @dataclass(frozen=True)
 class Sample(Probe):
-    """A draw of each kind, from rows that take two warps; or, if `greedy`, no table of draws."""
+    """A draw of each kind, from rows that take two warps; or, if `greedy`, no table of draws.
+
+    Each is drawn again as `generate` would: with given noise, and the highest ids among ties.
+    """
 
     greedy: bool = False
     op = "sample"
@@ -534,16 +537,23 @@ class Sample(Probe):
     def operands(self, random: Random) -> Operands:
         x = random.normal(2, 1100, std=2)
         x[1, 1090] = x[1, 1095] = 9  # the first of equals wins
-        return {"x": x}
+        return {"x": x, "noise": random.normal(len(self._draws()), 1100).abs() + 0.01}
 
     def expected(self, given: Operands) -> list[Tensor]:
-        return [reference.sample(given["x"], self._draws())]
+        options = [(None, Ties.LOWEST_IDS), (given["noise"].float(), Ties.HIGHEST_IDS)]
+        options = options[: 1 if self.greedy else 2]
+        return [reference.sample(given["x"], self._draws(), *option) for option in options]
 
     def launch(self, kernels: Kernels, given: Operands) -> list[Tensor]:
         x, draws = given["x"], self._draws()
-        tokens = torch.full((len(draws),), -1).to(x.device)
-        kernels.sample(tokens, x, None if self.greedy else build_draw_table(draws, x))
-        return [tokens]
+        tables: list[DrawTable | None] = [None]
+        if not self.greedy:
+            table = build_draw_table(draws, x)
+            tables = [table, table._replace(noise=given["noise"].float(), ties=Ties.HIGHEST_IDS)]
+        outputs = [torch.full((len(draws),), -1).to(x.device) for _ in tables]
+        for tokens, one in zip(outputs, tables, strict=True):
+            kernels.sample(tokens, x, one)
+        return outputs
 
     def _draws(self) -> list[Draw]:
         if self.greedy:
@@ -556,6 +566,7 @@ class Sample(Probe):
             Draw(0, key=1, step=2, temperature=2),
             Draw(0, key=2**63, temperature=3, top_k=40, top_p=0.7),
             Draw(0, key=3, temperature=3, min_p=0.3),
+            Draw(1, key=4, temperature=1, top_k=2, top_p=0.4),  # keeps one of two equals
         ]
 
 
