@@ -10,7 +10,7 @@ import torch
 import transformers as hf
 
 import fastinf
-from benchmarks import cosine, offline, quality, sources
+from benchmarks import cosine, offline, quality, sampling, sources
 from benchmarks.contenders.agreement import Judge
 from benchmarks.contenders.base import Entry, Reply, Request, Setup
 from benchmarks.contenders.huggingface import Fastinf, Stock
@@ -50,6 +50,12 @@ def test_quality(run):
 def test_cosine(run):
     found = run(cosine.main, "cosine", "--no-peer")["fastinf"]
     assert 0.999 < found["least"] < found["mean"] < 1
+
+
+def test_sampling(capsys):
+    sampling.main(["--toy", "--turns", "1"])
+    printed = capsys.readouterr().out
+    assert (printed.count("x greedy"), printed.count("target")) == (9, 6)
 
 
 def test_cpu(run, tmp_path):

@@ -1,6 +1,6 @@
 """The native loop with drafts, for `prompt_lookup_num_tokens` and `assistant_model`.
 
-Stock's processors and criteria see exactly the calls of plain decoding. Sampling draws one row of
+Processors and criteria see exactly the calls of plain decoding. Sampling draws one row of
 noise for each step, as `torch.multinomial` does, and a draft model picks with the same noise. That
 leaves the distribution alone, and makes the two agree about as often as their distributions allow.
 """
@@ -17,6 +17,7 @@ from torch import Tensor
 from fastinf.errors import Unsupported
 from fastinf.hf.forward import FusedForward
 from fastinf.hf.native_loop import NativeLoop
+from fastinf.hf.sampling import check_tokens, exponential_noise
 from fastinf.kernels.launch import Kernels
 from fastinf.model.continuation import Continuation
 from fastinf.model.decoding import Prompt
@@ -54,6 +55,8 @@ def check_speculation(fused: FusedForward, config: Any, batch: int) -> None:
 class SpeculativeLoop(NativeLoop):
     """Runs one row after its prefill. The host reads each pass's tokens before the next."""
 
+    penalizes_in_kernel = False  # a draft's tokens may be taken back
+
     def speculate(
         self,
         target: Continuation,
@@ -80,11 +83,11 @@ class SpeculativeLoop(NativeLoop):
         """Returns a draft model's token for the step after those `drafted`, on the device."""
         if self._argmax:
             return self._likeliest(logits, len(drafted)).clamp_min_(0)
-        scores = logits.float()
-        if self.has_pure_processors:
+        self._forbid(logits, self._steps + len(drafted))
+        if self._processors and self.has_pure_processors:
             ids = torch.cat([self._ids, *(token[None] for token in drafted)], 1)
-            scores = self._processors(ids, scores)
-        return self._pick(scores, len(drafted))
+            logits = self._processors(ids, logits.float())
+        return self._pick(logits, len(drafted)).clamp_min_(0)
 
     @property
     def _steps(self) -> int:
@@ -96,8 +99,7 @@ class SpeculativeLoop(NativeLoop):
         new: list[int] = []
         for row, drafted in enumerate([*draft, None]):
             token = likeliest[row] if likeliest else self._next_token(rows[row : row + 1])
-            if token < 0:
-                raise RuntimeError("the logits are not finite: try float32 or bfloat16")
+            check_tokens([token])
             new.append(token)
             self._ids = torch.nn.functional.pad(self._ids, (0, 1), value=token)
             ended = bool(self._criteria) and bool(self._criteria(self._ids, self.scores))
@@ -115,19 +117,17 @@ class SpeculativeLoop(NativeLoop):
         return tokens
 
     def _next_token(self, logits: Tensor) -> int:
-        scores = self._process(self._ids, logits)
-        token = self._pick(scores, 0)
+        token = self._pick(self._process(logits, self._steps, lambda: self._ids), 0)
         if self._sampling:
             self._noise.popleft()
-            token = token.where(scores.amax().isfinite(), -1)
         return int(token)
 
     def _pick(self, scores: Tensor, ahead: int) -> Tensor:
-        if not self._sampling:
+        if not self._sampler:
             return scores.argmax(-1)
         while len(self._noise) <= ahead:
-            self._noise.append(torch.empty_like(scores).exponential_())
-        return (scores.softmax(-1) / self._noise[ahead]).argmax(-1)
+            self._noise.append(exponential_noise(scores))
+        return self._sampler.pick(scores, self._noise[ahead])
 
 
 class LookupDrafter:
