@@ -43,10 +43,11 @@ def test_requests_are_added_stepped_and_aborted(monkeypatch, overlaps):
     assert engine.free_blocks == 64
 
 
-def test_the_next_pass_starts_before_this_ones_token_is_read(monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"repetition_penalty": 1.01, "frequency_penalty": 0.01}])
+def test_the_next_pass_starts_before_this_ones_token_is_read(monkeypatch, options):
     fake, seen = Fake(monkeypatch, overlaps=True), []
     fake.before_pass = lambda: seen.append(fake.engine._core._totals.generated_tokens)
-    assert fake.engine.generate([[3]], max_new_tokens=4)[0].tokens == fake_answer([3], 4)
+    assert fake.engine.generate([[3]], max_new_tokens=4, **options)[0].tokens == fake_answer([3], 4)
     assert seen == [0, 0, 1, 2]
 
 

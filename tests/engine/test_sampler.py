@@ -1,13 +1,17 @@
 """The sampler against transformers' logits processors, and the checks of its options."""
 
 import math
+import random
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import simulated
 import torch
 from transformers import GenerationConfig, generation
 
+from fastinf.engine import edit_pool
+from fastinf.engine.edit_pool import EditPool
 from fastinf.engine.params import ModelDefaults, SamplingParams
 from fastinf.engine.sampler import Sampler, compute_logprobs, sample
 
@@ -42,9 +46,9 @@ def random_logits(*shape, device="cpu"):
 
 def answer(sampler, logits):
     """Draws a token from each row in turn."""
-    tokens = []
+    tokens, pool = [], EditPool()
     for row in logits:
-        tokens += sample(row[None], [sampler]).tolist()
+        tokens += sample(row[None], [sampler], pool=pool).tolist()
         sampler.accept(tokens[-1])
     return tokens
 
@@ -115,6 +119,45 @@ def test_penalties_and_biases_are_stocks_and_openais(device):
     )
     # Forks share no state.
     assert [answer(first.fork(index), logits.to(device)) for index in range(2)] == [expected] * 2
+
+
+@pytest.fixture
+def uploaded(monkeypatch):
+    """The number of entries in each upload to an `EditPool`."""
+    counts, upload = [], edit_pool.upload_words
+    monkeypatch.setattr(
+        edit_pool, "upload_words", lambda *args: counts.append(len(args[0]) // 16) or upload(*args)
+    )
+    return counts
+
+
+def test_a_step_uploads_only_the_penalties_that_changed(device, uploaded):
+    samplers = [sampler_for(range(n, 900), repetition_penalty=2) for n in range(3)]
+    logits, pool = random_logits(3, 1000, device=device), EditPool()
+    for _ in range(4):
+        for sampler, token in zip(samplers, sample(logits, samplers, pool=pool), strict=True):
+            sampler.accept(int(token))
+    assert uploaded[1:] == [3, 3, 3]
+
+
+def test_the_pool_follows_sequences_that_grow_come_and_go(monkeypatch):
+    monkeypatch.setattr(edit_pool, "_SPARE_ENTRIES", 1)
+    monkeypatch.setattr(edit_pool, "_MIN_ENTRIES", 1)
+    draw, pool, cpu = random.Random(0), EditPool(), torch.device("cpu")
+    samplers = [sampler_for(frequency_penalty=1) for _ in range(6)]
+    for _ in range(300):
+        samplers[draw.randrange(6)] = draw.choice(samplers).fork(0)
+        edits = [sampler.edits for sampler in draw.choices(samplers, k=3)]
+        if draw.random() < 0.1:  # a step that fails half way
+            with monkeypatch.context() as patch, suppress(TypeError):
+                patch.setattr(edit_pool, "upload_words", None)
+                pool.sync(edits, cpu)
+        entries, firsts = pool.sync(edits, cpu)
+        for one, first in zip(edits, firsts, strict=True):
+            assert entries[first : first + one.count].numpy().tobytes() == one.packed
+        assert len(entries) <= 2 * 3 * 60  # twice what three full sequences need
+        for sampler in draw.choices(samplers, k=4):
+            sampler.accept(draw.randrange(40))
 
 
 def test_a_draw_that_fails_says_why_and_harms_no_other(device):

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fastinf.engine.drafting import Drafter
+from fastinf.engine.edit_pool import EditPool
 from fastinf.engine.outputs import Logprobs, Stats, Update
 from fastinf.engine.paged import PagedModel
 from fastinf.engine.pages import Chunk
@@ -44,6 +45,7 @@ class EngineCore:
         self.ragged = Ragged(model, *limits)
         self.touched: set[Outbox] = set()  # those with news, until the loop has seen it
         self._unread: Readout | None = None
+        self._edits = EditPool()
         self._arrived: list[Request] = []  # since the last step, and with an adapter of their own
         self._thorough = False  # whether the next check of the weights samples their values
 
@@ -115,7 +117,7 @@ class EngineCore:
 
         def read(logits: Tensor) -> Readout:
             self._deliver()  # first, as penalties and constraints depend on the tokens so far
-            return Readout(plan, scored, drafts, logits, self.model.lockstep_group)
+            return Readout(plan, scored, drafts, logits, self.model.lockstep_group, self._edits)
 
         start, seconds = time.perf_counter(), self._totals.pass_seconds
         try:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fastinf.engine.edit_pool import EditPool
 from fastinf.engine.paged import PagedModel
 from fastinf.engine.pages import Sequence
 from fastinf.engine.request import Request
@@ -109,7 +110,7 @@ class ModelDrafter(Drafter):
                 f"assistant_model has {draft.outputs} tokens on {draft.device}, and the model "
                 f"{model.outputs} on {model.device}: they must share a tokenizer and a device"
             )
-        self._draft, self._pool = draft, draft.pool
+        self._draft, self._pool, self._edits = draft, draft.pool, EditPool()
         self._followers: dict[Request, _Follower] = {}
 
     def forget(self, request: Request) -> None:
@@ -172,7 +173,8 @@ class ModelDrafter(Drafter):
 
         def pick(step: int, logits: Tensor) -> Tensor:
             samplers = [request.sampler.ahead(step) for request in lengths][: len(logits)]
-            return sample(logits[:, : self._model.outputs], samplers).clamp_min_(0)
+            shared = logits[:, : self._model.outputs]
+            return sample(shared, samplers, pool=self._edits).clamp_min_(0)
 
         sequences = [self._followers[request].sequence for request in lengths]
         chunks = [(sequence, sequence.pending) for sequence in sequences]

@@ -1,13 +1,15 @@
 """Samples and scores the logits of a pass on the device, and reads the results back later."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from fastinf.engine.constraints import consume_tokens
+from fastinf.engine.edit_pool import EditPool
 from fastinf.engine.outputs import Logprobs
 from fastinf.engine.request import Request
-from fastinf.engine.sampler import compute_logprobs, sample
+from fastinf.engine.sampler import Sampler, compute_logprobs, sample
 from fastinf.engine.scheduler import Plan
 from fastinf.kernels.sampling import upload
 from fastinf.model.decoding import LateReader
@@ -22,9 +24,10 @@ def scored_tokens(plan: Plan) -> Scored:
     """Returns the prompts' tokens that a pass predicts, for the requests that want them scored."""
     scored = {}
     for request, size in plan.items():
-        first = request.sequence.cached + 1
-        if request.is_scoring and (tokens := request.prompt.tokens[first : first + size]):
-            scored[request] = tokens
+        if request.params.prompt_logprobs is not None and request.is_scoring:
+            first = request.sequence.cached + 1
+            if tokens := request.prompt.tokens[first : first + size]:
+                scored[request] = tokens
     return scored
 
 
@@ -33,6 +36,8 @@ def logits_indices(plan: Plan, scored: Scored) -> list[int] | None:
 
     The last tokens come first, and then those whose logits score a prompt.
     """
+    if not scored:
+        return None
     lasts: list[int] = []
     others: list[int] = []
     start = 0
@@ -40,7 +45,7 @@ def logits_indices(plan: Plan, scored: Scored) -> list[int] | None:
         others += range(start, start + len(scored.get(request, ())))
         start += size
         lasts.append(start - 1)
-    return lasts + others if others else None
+    return lasts + others
 
 
 class Readout:
@@ -52,7 +57,13 @@ class Readout:
     """
 
     def __init__(
-        self, plan: Plan, scored: Scored, drafts: Drafts, logits: Tensor, tp_group: TPGroup | None
+        self,
+        plan: Plan,
+        scored: Scored,
+        drafts: Drafts,
+        logits: Tensor,
+        tp_group: TPGroup | None,
+        edits: EditPool,
     ) -> None:
         self._drafts = drafts
         self._reader = LateReader(logits.device, lag=0)
@@ -63,27 +74,23 @@ class Readout:
             start += len(tokens)
 
         self.ready: dict[Request, int] = {}
-        rows: list[int] = []
-        samplers, row = [], 0
-        for request, size in plan.items():
-            draft = drafts.get(request, ())
-            if size + len(draft) == request.sequence.pending and not request.done:
-                self.ready[request] = len(rows)
-                rows += range(row, row + 1 + len(draft))
-                samplers += request.sampler.along(draft)
-            row += 1 + len(draft)
-
-        if _is_leading(rows):
-            self._tokens = sample(logits[: len(rows)], samplers)
+        rows, samplers = self._list_drafted_draws(plan) if drafts else self._list_draws(plan)
+        if not rows or rows[-1] == len(rows) - 1:  # they ascend, so these are the first
+            self._tokens = sample(logits[: len(rows)], samplers, None, edits)
         else:
-            self._tokens = sample(logits, samplers, rows)
+            self._tokens = sample(logits, samplers, rows, edits)
         if tp_group and rows:
             tp_group.broadcast(self._tokens)
-        reported = [request for request in self.ready if request.params.logprobs is not None]
-        self._reported = places = [place for own in reported for place in self._places(own)]
+        # The places whose log-probabilities are wanted, each with its number of alternatives.
+        self._reported = {
+            place: count
+            for request in self.ready
+            if (count := request.params.logprobs) is not None
+            for place in self._places(request)
+        }
         found: tuple[Tensor, ...] = ()
-        if places:
-            top = max(request.params.logprobs or 0 for request in reported)
+        if places := list(self._reported):
+            top = max(self._reported.values())
             found = compute_logprobs(logits, self._take(places), top, [rows[at] for at in places])
         self._reader.request(self._tokens, *found)
 
@@ -110,28 +117,61 @@ class Readout:
         ):
             yield request, list(map(_entry, tokens, values.tolist(), ids.tolist()))
 
-    def new_tokens(self) -> Iterator[tuple[Request, int, Logprobs | None]]:
-        found = {place: rest for place, *rest in zip(self._reported, *self._logprobs, strict=True)}
-        for request, first in self.ready.items():
-            for place, token in enumerate(self.tokens_of(request), first):
-                logprobs = None
-                if place in found:
-                    values, ids = found[place]
-                    logprobs = _entry(token, values, ids[: request.params.logprobs])
-                yield request, token, logprobs
+    def new_tokens(self) -> Iterable[tuple[Request, int, Logprobs | None]]:
+        """Returns the tokens for the requests to accept. Call it once: it moves constraints on."""
+        sampled, ready = self._sampled, self.ready
+        consume_tokens(
+            [
+                (constraint, sampled[place])
+                for request, place in ready.items()
+                if (constraint := request.sampler.constraint) and not request.done
+            ]
+        )
+        logprobs: list[Logprobs | None] = [None] * len(sampled)
+        for (place, top), values, ids in zip(self._reported.items(), *self._logprobs, strict=True):
+            logprobs[place] = _entry(sampled[place], values, ids[:top])
+        if not self._drafts:
+            return zip(ready, sampled, logprobs, strict=True)
+        return [
+            (request, token, logprobs[place])
+            for request, first in ready.items()
+            for place, token in enumerate(self.tokens_of(request), first)
+        ]
+
+    def _list_draws(self, plan: Plan) -> tuple[list[int], list[Sampler]]:
+        """Fills `ready`, and returns each draw's row of the logits, and its sampler."""
+        requests = list(plan)
+        rows = [
+            row
+            for row, (request, size) in enumerate(plan.items())
+            if size == request.sequence.pending and not request.done
+        ]
+        if len(rows) < len(requests):
+            requests = [requests[row] for row in rows]
+        self.ready = dict(zip(requests, range(len(rows)), strict=True))
+        return rows, [request.sampler for request in requests]
+
+    def _list_drafted_draws(self, plan: Plan) -> tuple[list[int], list[Sampler]]:
+        """As `_list_draws`, with a draw more for each drafted token."""
+        rows: list[int] = []
+        samplers, row = [], 0
+        for request, size in plan.items():
+            draft = self._drafts.get(request, ())
+            if size + len(draft) == request.sequence.pending and not request.done:
+                self.ready[request] = len(rows)
+                rows += range(row, row + 1 + len(draft))
+                samplers += request.sampler.along(draft)
+            row += 1 + len(draft)
+        return rows, samplers
 
     def _places(self, request: Request) -> range:
         first = self.ready[request]
         return range(first, first + 1 + len(self._drafts.get(request, ())))
 
     def _take(self, places: list[int]) -> Tensor:
-        if _is_leading(places):
+        if places == list(range(len(places))):
             return self._tokens[: len(places)]
-        return self._tokens[upload(torch.tensor(places), self._tokens.device)]
-
-
-def _is_leading(indices: list[int]) -> bool:
-    return indices == list(range(len(indices)))
+        return self._tokens[upload(np.array(places, np.int64), self._tokens.device)]
 
 
 def _entry(token: int, values: list[float], ids: list[int]) -> Logprobs:
