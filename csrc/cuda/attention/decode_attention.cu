@@ -321,18 +321,19 @@ __global__ void __launch_bounds__(kMaxThreads)
   const auto finish = [&](int head, int d, Softmax softmax, Floats<4> sums) {
     write_merged<T>(args, row, kv_head, first_member + head, d, softmax, sums);
   };
+  const auto of_splits = [&] {
+    return static_cast<Partial<kDim>*>(scratch) +
+           int64_t{blockIdx.x} * gridDim.y * block_heads(args);
+  };
   const int count = teams + (split == 0);
-  if (splits == 1) return merge(partials, count, heads, finish);
-
-  auto* of_splits =
-      static_cast<Partial<kDim>*>(scratch) + int64_t{blockIdx.x} * gridDim.y * block_heads(args);
   merge(partials, count, heads, [&](int head, int d, Softmax softmax, Floats<4> sums) {
-    Partial<kDim>& partial = of_splits[split * heads + head];
+    if (splits == 1) return finish(head, d, softmax, sums);
+    Partial<kDim>& partial = of_splits()[split * heads + head];
     Packed<float>::narrow(sums).store(partial.sums + d);
     if (d == 0) partial.softmax = softmax;
   });
-  if (arrives_last(counters + blockIdx.x, splits, token.merges_splits)) {
-    merge(of_splits, splits, heads, finish);
+  if (splits > 1 && arrives_last(counters + blockIdx.x, splits, token.merges_splits)) {
+    merge(of_splits(), splits, heads, finish);
   }
 }
 
