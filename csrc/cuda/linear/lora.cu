@@ -24,18 +24,26 @@ constexpr int kRanks = kTokens == 1 ? 1 : kLoraRankStep;
 // Calls `body(terms, begin, end)` for each run of the block's tokens, which count from its first.
 template <int kTokens, typename Body>
 FASTINF_DEVICE void for_each_run(const LoraArgs& args, int first, Body body) {
-  const int count = std::min(static_cast<int>(args.tokens) - first, int{kTokens});
   const auto adapter = [&](int t) { return args.adapters ? args.adapters[first + t] : 0; };
-  for (int begin = 0, end = 1; begin < count; begin = end++) {
-    while (end < count && adapter(end) == adapter(begin)) ++end;
+  const auto run = [&](int begin, int end) {
     body(args.terms + adapter(begin) * args.terms_each, begin, end);
+  };
+  if constexpr (kTokens == 1) {
+    run(0, 1);  // constant bounds spare the body a branch around each multiply-add
+  } else {
+    const int count = std::min(static_cast<int>(args.tokens) - first, int{kTokens});
+    for (int begin = 0, end = 1; begin < count; begin = end++) {
+      while (end < count && adapter(end) == adapter(begin)) ++end;
+      run(begin, end);
+    }
   }
 }
 
 // Calls `body(matrix)` with a pointer of the term's type.
 template <typename T, typename Body>
 FASTINF_DEVICE void with_matrix(const LoraTerm& term, const void* matrix, Body body) {
-  term.is_float32 ? body(static_cast<const float*>(matrix)) : body(static_cast<const T*>(matrix));
+  const bool is_float32 = std::is_same_v<T, float> || term.is_float32;  // one copy of the body
+  is_float32 ? body(static_cast<const float*>(matrix)) : body(static_cast<const T*>(matrix));
 }
 
 template <typename T, int kTokens>
