@@ -3,6 +3,7 @@
 import torch
 
 from fastinf.kernels import operands, reference
+from fastinf.kernels.int8_cache import dequantize_heads, quantize_heads
 from fastinf.kernels.operands import AttentionOptions, KvTable, describe_cache, is_aligned
 from fastinf.kernels.sdpa import FreshSequences
 from fastinf.ops import KvCache, Norm, Rotary
@@ -35,7 +36,7 @@ class Cache:
             shape = (len(rows), kv_heads, slots, head_dim)
         self.keys, self.values = rig.output("keys", *shape), rig.output("values", *shape)
         assert self.keys.stride() == self.values.stride()
-        self._rows, self._cached = rows, cached
+        self._rows, self._cached, self._head_dim = rows, cached, head_dim
         self._lengths = totals if full else cached
         for tensor in (self.keys, self.values):
             for sequence, old in enumerate(self._lengths):
@@ -58,18 +59,36 @@ class Cache:
         entry = torch.tensor(describe_cache(self.keys, self.values, shift), device=self.keys.device)
         return entry, is_aligned(self.keys, self.values), self.pages
 
+    def contents(self):
+        """The keys and the values, as numbers."""
+        return self.keys, self.values
+
     def gather(self):
         """A copy as a plain dense cache, and a mask of the slots here that the copy covers."""
+        all_keys, all_values = self.contents()
         slots = max(old + new for new, old in zip(self._rows, self._cached, strict=True))
-        shape = (len(self._rows), self.keys.size(1), slots, self.keys.size(3))
-        keys, values = self.keys.new_zeros(shape), self.keys.new_zeros(shape)
-        used = torch.zeros_like(self.keys, dtype=torch.bool)
+        shape = (len(self._rows), all_keys.size(1), slots, self._head_dim)
+        keys, values = all_keys.new_zeros(shape), all_keys.new_zeros(shape)
+        used = torch.zeros_like(all_keys, dtype=torch.bool)
         for sequence, (new, old) in enumerate(zip(self._rows, self._cached, strict=True)):
             page, slot = self.locate(sequence, 0, old + new if new else 0)
-            keys[sequence, :, : len(slot)] = self.keys[page, :, slot].transpose(0, 1)
-            values[sequence, :, : len(slot)] = self.values[page, :, slot].transpose(0, 1)
+            keys[sequence, :, : len(slot)] = all_keys[page, :, slot].transpose(0, 1)
+            values[sequence, :, : len(slot)] = all_values[page, :, slot].transpose(0, 1)
             used[page, :, slot] = True
         return KvCache(keys, values, self._lengths), used
+
+
+class Int8Cache(Cache):
+    """The same as codes, with scales that differ. Unused bytes are -1, and so their scales NaN."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        heads = torch.stack([self.keys, self.values]).float()
+        codes = quantize_heads(heads * (0.2 + torch.rand_like(heads[..., :1])))
+        self.keys, self.values = codes.masked_fill(heads[..., :1].isnan(), -1)
+
+    def contents(self):
+        return [dequantize_heads(codes, self._head_dim) for codes in (self.keys, self.values)]
 
 
 def sequence_table(rows, cached, offsets, device):
@@ -93,6 +112,7 @@ def check_attention(
     head_dim=32,
     cache="dense",
     page_size=16,
+    int8=False,
     causal=True,
     scale=None,
     rotary=None,
@@ -117,6 +137,7 @@ def check_attention(
     `rotary` is the share of a head that turns. `fused` names a layout of one QKV matrix.
     `spare_tokens` follow the last sequence and belong to none. `reach` asks for a relative bias.
     Unless the op `appends`, it gets only queries, and the cache holds `cached + rows` keys.
+    With an `int8` cache, the reference attends to the codes that the op has written.
     """
     tokens, heads = sum(rows), kv_heads * group
     q, k, v = _projections(rig, fused, tokens + spare_tokens, kv_heads, group, head_dim)
@@ -147,7 +168,8 @@ def check_attention(
 
     stored, before, zeros = None, None, [0] * len(rows)
     if cached is not None:
-        stored = Cache(rig, cache, rows, cached, kv_heads, head_dim, page_size, full=not appends)
+        kind = Int8Cache if int8 else Cache
+        stored = kind(rig, cache, rows, cached, kv_heads, head_dim, page_size, full=not appends)
         before, _ = stored.gather()
     sequences = sequence_table(
         rows, cached or zeros, stored.offsets if stored else zeros, rig.device
@@ -156,11 +178,14 @@ def check_attention(
 
     if not any(cached or zeros):
         table = table._replace(fresh=FreshSequences.of(sequences.cpu().long().numpy()))
-    table = table._replace(per_token=stored is not None and cache == "beams")
+    table = table._replace(per_token=stored is not None and cache == "beams", cache_int8=int8)
 
-    expected, expected_caches = [], []
-    for wide in (False, True):
-        *qkv, copy = copied((q[:tokens].flatten(1, 2), k[:tokens], v[:tokens], before), wide)
+    def attend(wide, cache, appends):
+        """The reference's result for each sequence, and its copy of the cache."""
+        if int8:
+            dtype = torch.float64 if wide else rig.dtype
+            cache = cache._replace(keys=cache.keys.to(dtype), values=cache.values.to(dtype))
+        *qkv, copy = copied((q[:tokens].flatten(1, 2), k[:tokens], v[:tokens], cache), wide)
         options = {name: copied(value, wide) for name, value in shared.items()}
         result = reference.attend(
             *(qkv if appends else (qkv[0], None, None)),
@@ -171,8 +196,7 @@ def check_attention(
             gate=copied(gate[:tokens].flatten(1, 2), wide) if gated else None,
             positions=positions[:tokens],
         )
-        expected.append(result.flatten(1).split(rows))
-        expected_caches.append(copy)
+        return result.flatten(1).split(rows), copy
 
     def launch(ops):
         qkv, options = (
@@ -182,11 +206,22 @@ def check_attention(
         ops.attention(out, *qkv, table, options, angles, gate=gate, positions=positions)
 
     rig.run(launch, out[:tokens], *((stored.keys, stored.values) if stored and appends else ()))
+    (stock, stock_cache), (exact, exact_cache) = (
+        attend(wide, before, appends) for wide in (False, True)
+    )
+    if int8:
+        after, _ = stored.gather()
+        _check_codes(after, exact_cache, rig.dtype)
+        totals = [new and old + new for new, old in zip(rows, cached, strict=True)]
+        full = KvCache(after.keys, after.values, totals)
+        stock, exact = (attend(wide, full, appends=False)[0] for wide in (False, True))
     # One at a time, for a long sequence averages more values and has smaller ones.
-    for sequence, results in enumerate(zip(out[:tokens].split(rows), *expected, strict=True)):
+    for sequence, results in enumerate(zip(out[:tokens].split(rows), stock, exact, strict=True)):
         assert_accurate(*results, f"sequence {sequence}")
+    if stored and not int8:
+        _check_new_heads(stored, stock_cache, exact_cache, normed_values=v_norm is not None)
     if stored:
-        _check_cache(stored, before, *expected_caches, normed_values=v_norm is not None)
+        _check_other_slots(stored, before)
 
 
 def _head_norm(rig, kind, name, heads, head_dim, per_head):
@@ -196,17 +231,30 @@ def _head_norm(rig, kind, name, heads, head_dim, per_head):
     return Norm(kind, *(t if t is None else t.view(heads, head_dim) for t in norm[1:3]), norm.eps)
 
 
-def _check_cache(stored, before, stock, exact, normed_values):
-    after, used = stored.gather()
+def _check_new_heads(stored, stock, exact, normed_values):
+    after, _ = stored.gather()
     assert_accurate(after.keys, stock.keys, exact.keys, "the cached keys")
     if normed_values:
         assert_accurate(after.values, stock.values, exact.values, "the cached values")
     else:
         assert_same_bits(after.values, stock.values, "the cached values")
+
+
+def _check_codes(after, exact, dtype):
+    """A code may be off by half a step, and by the roundings on its way there."""
+    for found, heads in ((after.keys, exact.keys), (after.values, exact.values)):
+        allowed = heads.abs().amax(-1, keepdim=True) * (0.501 / 127 + 2 * torch.finfo(dtype).eps)
+        assert ((found - heads).abs() <= allowed).all()
+
+
+def _check_other_slots(stored, before):
+    after, used = stored.gather()
     old = ~before.keys.isnan()
     assert_same_bits(after.keys[old], before.keys[old], "the earlier keys")
-    assert stored.keys[~used].isnan().all(), "a key was written to an unused slot"
-    assert stored.values[~used].isnan().all(), "a value was written to an unused slot"
+    assert_same_bits(after.values[old], before.values[old], "the earlier values")
+    keys, values = stored.contents()
+    assert keys[~used].isnan().all(), "a key was written to an unused slot"
+    assert values[~used].isnan().all(), "a value was written to an unused slot"
 
 
 def _projections(rig, fused, tokens, kv_heads, group, head_dim):
