@@ -16,13 +16,17 @@ from ops.rig import LAYOUTS, NORM_KINDS, Rig
 SHAPES = [(1, 300, 520), (2, 9, 7), (7, 130, 33), (64, 20, 40), (65, 140, 264), (131, 17, 19)]
 
 
+def draw_term(rig, draw, name, rank, first, end, depth, dtype):
+    a = rig.input(f"{name}.a", rank, depth, std=depth**-0.5).contiguous().to(dtype)
+    b = rig.input(f"{name}.b", end - first, rank, std=rank**-0.5).contiguous().to(dtype)
+    return LoraTerm(a, b, draw.uniform(-2, 2), first)
+
+
 def draw_adapters(rig, draw, rows, depth):
     """No term; one on all rows; and several of all ranks and types, on spans that overlap."""
 
     def term(name, rank, first, end, dtype=rig.dtype):
-        a = rig.input(f"{name}.a", rank, depth, std=depth**-0.5).contiguous().to(dtype)
-        b = rig.input(f"{name}.b", end - first, rank, std=rank**-0.5).contiguous().to(dtype)
-        return LoraTerm(a, b, draw.uniform(-2, 2), first)
+        return draw_term(rig, draw, name, rank, first, end, depth, dtype)
 
     spans = [sorted(draw.sample(range(rows + 1), 2)) for _ in range(3)]
     kinds = zip((1, 6, 19), spans, (torch.float32, rig.dtype, torch.float32), strict=True)
@@ -32,14 +36,21 @@ def draw_adapters(rig, draw, rows, depth):
 
 def check_lora(rig, tokens, rows, depth, *, norm=None, seed=0):
     draw = random.Random(f"{tokens} {seed}")
-    x, out = rig.input("x", tokens, depth), rig.output("out", tokens, rows)
     terms = draw_adapters(rig, draw, rows, depth)
     runs = [index for _ in range(tokens) for index in [draw.randrange(3)] * draw.choice([1, 3, 30])]
     adapters = torch.tensor([2, *runs][:tokens], device=rig.device)
+    check_adapters(rig, terms, adapters, (tokens, rows, depth), norm)
+
+
+def check_adapters(rig, terms, adapters, shape, norm):
+    """Token t takes the terms of `adapters[t]`, or the first if `adapters` is None."""
+    tokens, rows, depth = shape
+    x, out = rig.input("x", tokens, depth), rig.output("out", tokens, rows)
     options = {"norm": rig.norm(norm, depth), "bias": rig.input("bias", rows) if norm else None}
     table = build_lora_table(terms, (rows, depth), rig.dtype, x.device)
     rig.run(lambda ops: ops.lora(out, x, table, adapters, **options), out)
 
+    adapters = x.new_zeros(tokens) if adapters is None else adapters
     stock = reference.lora(x, terms, rows, adapters, **options)
     if norm:
         parts = (part if part is None else part.double() for part in options["norm"][1:3])
