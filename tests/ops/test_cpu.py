@@ -10,6 +10,7 @@ import torch
 from fastinf import _C, ops
 from fastinf.kernels import launch
 from fastinf.kernels.operands import AttentionOptions, KvTable
+from fastinf.kernels.recording import record
 from ops.accuracy import assert_same_bits
 from ops.attention_case import check_attention
 from ops.cases import check_experts, check_linear, experts_operands
@@ -124,7 +125,7 @@ def test_the_memory_of_attention_is_linear_in_its_length(backend, monkeypatch):
         q, k = torch.empty(tokens, 3, 3, 64), torch.empty(tokens, 3, 64)
         table = KvTable(torch.tensor([[0, tokens, 0, 0]], dtype=torch.int32), tokens)
         options = AttentionOptions(causal=True), torch.empty(tokens, 2, 32)
-        launch.record(q.device, lambda ops: ops.attention(q.flatten(1), q, k, k, table, *options))
+        record(q.device, lambda ops: ops.attention(q.flatten(1), q, k, k, table, *options))
         return sum(sizes), k.nbytes
 
     # Only the rotated keys: never a score.
