@@ -95,6 +95,13 @@ def test_cuts_of_every_depth_among_many_equals(backend, dtype, ties):
         assert sampled(rig, logits, draws, noise=noise, ties=ties) == expected
 
 
+def test_a_flat_row_of_which_top_p_cuts_most(backend):
+    rig = Rig(backend, torch.float32)
+    logits = rig.input("logits", 1, 30_000)
+    draws = [Draw(0, key, temperature=5, top_p=0.1) for key in range(8)]
+    assert sampled(rig, logits, draws) == reference.sample(logits, draws).tolist()
+
+
 def test_greedy_rows_long_enough_for_unrolled_loops(backend, dtype):
     rig = Rig(backend, dtype, "odd-stride")
     logits = rig.input("logits", 3, 60_001)  # seven or eight 16-bit chunks for each thread
