@@ -16,7 +16,6 @@ from fastinf import _C, ops
 from fastinf.cli import diagnosis, report
 from fastinf.kernels.backends import BACKENDS
 from fastinf.kernels.launch import Kernels
-from fastinf.probes import trial
 
 BINARY = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "compute_90"]
 
@@ -58,7 +57,6 @@ def test_ok_means_that_the_answer_was_right(monkeypatch, factor):
 
     right = Kernels.norm
     monkeypatch.setattr(Kernels, "norm", wrong)
-    monkeypatch.setattr(trial, "_find_fault", trial._find_fault.__wrapped__)
     result = run_report()
     rows = [line.split() for line in result.stdout.splitlines()]
     assert result.exit_code == 1

@@ -9,6 +9,7 @@ import torch
 from simulated import tracing
 
 from fastinf.hf.selfcheck import needed_probes
+from fastinf.kernels.backends import BACKENDS
 from fastinf.kernels.launch import DTYPES, _allocate
 from fastinf.kernels.operands import AttentionOptions
 from fastinf.kernels.recording import record
@@ -145,10 +146,21 @@ def launches(runner, tokens):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("arch", SM_COUNTS, ids="sm{}".format)
-def test_every_instantiation_that_a_model_reaches_is_probed(arch, dtype, simulate, monkeypatch):
+@pytest.mark.parametrize(
+    ("arch", "dtype", "disabled"),
+    [
+        *itertools.product(SM_COUNTS, DTYPES, [""]),
+        (90, torch.float16, "gemv quantized_gemv skinny_gemm decode_attention"),
+        (90, torch.float16, "tiled_gemm flash_attention"),
+        (90, torch.float16, "skinny_gemm tiled_gemm"),
+    ],
+    ids=str,
+)
+def test_every_instantiation_that_a_model_reaches_is_probed(
+    arch, dtype, disabled, simulate, monkeypatch
+):
     gpu = simulate(arch=arch, sm_count=SM_COUNTS[arch], memory=1 << 40, poisoned_bytes=0)
+    gpu = BACKENDS[GPU] = gpu.tuned(dict.fromkeys(disabled.split(), 0))
     monkeypatch.setattr("fastinf.kernels.launch._allocate", _allocate)  # which fills in no scratch
 
     @cache

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import platform
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib import metadata
 from types import ModuleType
@@ -44,6 +45,7 @@ class Report:
     devices: list[Device] = field(default_factory=list)
     families: list[str] = field(default_factory=list)
     ops: list[OpResult] = field(default_factory=list)
+    substitutes: dict[str, str] = field(default_factory=dict)  # kernel: what models run instead
     problems: list[Problem] = field(default_factory=list)
 
     def note(self, problem: str, remedy: str) -> None:
@@ -174,6 +176,21 @@ def _probe_ops(report: Report, torch: ModuleType, devices: list[str]) -> None:
                 f"{failed[0].op} fails on {device} in {failed[0].dtype}: {failed[0].error}",
                 "report it as a bug, with the output of `fastinf-report --json`",
             )
+            if device != "cpu":
+                report.substitutes |= _find_substitutes(torch, device)
+
+
+def _find_substitutes(torch: ModuleType, name: str) -> dict[str, str]:
+    """Returns the kernels that models would replace on this GPU, and what with."""
+    from fastinf.probes.substitutes import pass_or_substitute, substitutes_on
+    from fastinf.probes.tables import every_probe
+
+    device = torch.device(name)
+    with suppress(RuntimeError):  # the table of ops has the device's error
+        for dtype, probe in itertools.product(DTYPES, every_probe()):
+            pass_or_substitute(probe, device, getattr(torch, dtype))
+        return substitutes_on(device)
+    return {}
 
 
 def _dotted(version: int) -> str | None:

@@ -36,6 +36,8 @@ def _print(found: Report) -> None:
     if found.ops:
         console.line()
         console.print(_op_table(found))
+    for kernel, substitute in found.substitutes.items():
+        console.print(f"\nIn models, {kernel} is {substitute}", soft_wrap=True)
     for problem in found.problems:
         console.print(f"\nProblem: {problem.problem}", style="red", soft_wrap=True)
         console.print(f"Remedy: {problem.remedy}", soft_wrap=True)

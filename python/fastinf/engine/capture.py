@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fastinf.errors import warn
+from fastinf.kernels.backends import backend_for
 from fastinf.model.recordings import Recording, RecordingCache
 from fastinf.model.shape import FEW_DECODES, SHORT_ROWS, round_tokens
 from fastinf.parallel.group import TPGroup
@@ -77,9 +78,9 @@ def capture(
         into.put(recording)
 
 
-def may_capture(tp_group: TPGroup | None) -> bool:
-    """Whether the user allows captures, and any collectives are NCCL's, which a graph can hold."""
-    if os.environ.get("FASTINF_CAPTURE") == "0":
+def may_capture(device: torch.device, tp_group: TPGroup | None) -> bool:
+    """Whether the user and the probes allow graphs, and any collectives are on NCCL."""
+    if os.environ.get("FASTINF_CAPTURE") == "0" or "graphs" in backend_for(device).disabled:
         return False
     return not tp_group or "cuda:nccl" in dist.get_backend_config(tp_group.group)
 

@@ -80,7 +80,7 @@ def _warm_up(model: PagedModel, max_tokens: int, *, run: bool) -> PagedKvCache:
     largest = model.record_ahead(inputs, cache)
     if run:
         largest.replay()
-    if may_capture(model.tp_group):
+    if may_capture(model.device, model.tp_group):
         longest = page_columns(-(-model.positions // model.page_size))
         usual = product(
             usual_passes(min(max_tokens, model.max_recorded), model.max_sequences),

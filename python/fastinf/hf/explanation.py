@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 from fastinf.errors import Unsupported
 from fastinf.hf.backbone import Backbone
 from fastinf.hf.generate import Generate
+from fastinf.hf.precision import advise_dtype
 from fastinf.policies.base import policy_for, why_no_policy
+from fastinf.probes.substitutes import substitutes_on
 
 
 @dataclass
@@ -25,6 +27,8 @@ class Explanation:
     native_generations: int = 0
     stock_generations: dict[str, int] = field(default_factory=dict)
     stock_parts: dict[str, str] = field(default_factory=dict)  # such as a vision tower: reason
+    substitutes: dict[str, str] = field(default_factory=dict)  # kernel: what runs instead, and why
+    advice: dict[str, str] = field(default_factory=dict)  # backbone: what would make it faster
 
     @property
     def fallback_calls(self) -> int:
@@ -40,6 +44,8 @@ class Explanation:
                 *(f"  {name}: {what}" for name, what in self.replaced.items()),
                 *(f"  {name} is declined: {why}" for name, why in self.declined.items()),
                 *(f"  {name} stays stock: {why}" for name, why in self.stock_parts.items()),
+                *(f"  {name} is {what}" for name, what in self.substitutes.items()),
+                *(f"  {name} could be faster: {how}" for name, how in self.advice.items()),
                 f"fused calls: {self.fused_calls}",
                 f"fallback calls: {self.fallback_calls}",
                 *counted(self.fallbacks),
@@ -71,6 +77,9 @@ def explain_model(model: nn.Module) -> Explanation:
                 runner = fused.runner
                 found.replaced_layers += runner.spec.layers
                 found.replaced[name] = f"{fused.policy.family}, {runner}"
+                found.substitutes |= substitutes_on(runner.device)
+                if advice := advise_dtype(fused.policy, runner.dtype, runner.device):
+                    found.advice[name] = advice
         elif hasattr(module, "config") and policy_for(module):
             found.declined[name] = "fastinf.replace has not been called on it"
     if not found.replaced and not found.declined:

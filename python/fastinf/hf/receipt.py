@@ -50,6 +50,7 @@ def _subject(policy: Policy, runner: Runner, claims: dict[str, Any]) -> str:
         runner.encoding,
         runner.tp_group and (runner.tp_group.rank, runner.tp_group.size),
         backend_for(device).name,
+        backend_for(device).disabled,
         torch.cuda.get_device_name(device) if device.type == "cuda" else None,
         _software(),
     ]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastinf.errors import Unsupported
+from fastinf.errors import Unsupported, warn
 from fastinf.hf.cross_cache import ENCODER_ARGUMENTS, EncoderDecoderAdapter
 from fastinf.hf.forward import CACHE, FusedForward
 from fastinf.hf.override import bound_signature
@@ -29,8 +29,8 @@ from fastinf.model.runner import Runner
 from fastinf.model.weights import Linear
 from fastinf.policies.base import Policy
 from fastinf.probes.cases import Probe
+from fastinf.probes.substitutes import pass_or_substitute, substitutes_on
 from fastinf.probes.tables import LORA_PROBES, probes_for
-from fastinf.probes.trial import find_fault
 
 _TOKENS = 8
 _PADDING = 2
@@ -39,7 +39,7 @@ _HEAD_ROWS = 256  # logits that are compared
 
 
 def check_kernels(runner: Runner, *, lora: bool = False) -> None:
-    """Raises `Unsupported` if a GPU kernel that the model can dispatch to fails its probe."""
+    """Runs the probe of each GPU kernel that the model can dispatch to, as `run_probes` does."""
     if runner.device.type != "cuda":
         return
     dtypes = [runner.dtype, torch.float32] if runner.stack.float32_residual else [runner.dtype]
@@ -47,9 +47,14 @@ def check_kernels(runner: Runner, *, lora: bool = False) -> None:
 
 
 def run_probes(probes: list[Probe], device: torch.device, dtypes: list[torch.dtype]) -> None:
-    """Raises `Unsupported` if one of the probes fails."""
+    """Replaces each kernel that fails, with a warning. Raises `Unsupported` if that fails too."""
     for dtype, probe in product(dtypes, probes):
-        if fault := find_fault(probe, device, dtype):
+        known = substitutes_on(device)
+        fault = pass_or_substitute(probe, device, dtype)
+        for name, reason in substitutes_on(device).items():
+            if name not in known:
+                warn(f"{name} is {reason}. That is slower: please report it")
+        if fault:
             raise Unsupported(f"a failed kernel probe on {device}: {fault}")
 
 

@@ -19,6 +19,7 @@ from fastinf.hf.readers import Encode, TaskForward
 from fastinf.hf.receipt import receipt_for
 from fastinf.hf.seq2seq_generate import Seq2SeqGenerate
 from fastinf.hf.weight_plan import backbones_in, encoding_of, irreversible_change
+from fastinf.kernels.backends import backend_for
 from fastinf.parallel.group import TPGroup
 from fastinf.policies.base import policy_for
 from fastinf.policies.binding import is_transposed
@@ -122,6 +123,9 @@ def _check_ranks(backbone: Backbone, tp_group: TPGroup) -> None:
         if not spec and type(parameter) is nn.Parameter:
             facts.append(parameter.detach().flatten()[-8:].tolist())
     tp_group.expect_same("models", repr(facts).encode())
+    # A substitute rounds differently, and each rank picks its own tokens.
+    disabled = backend_for(module.device).disabled
+    tp_group.expect_same("kernels that pass their probes", repr(disabled).encode())
 
 
 def uninstall(model: nn.Module) -> None:

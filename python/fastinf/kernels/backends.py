@@ -14,9 +14,6 @@ if torch.__version__ < "2.11.0.dev0":  # torch's string compares as a version
     raise ImportError(f"fastinf needs torch 2.11 or later, found {torch.__version__}: upgrade it")
 
 BACKENDS: dict[torch.device, _C.Backend] = {}
-# Back ends whose dequantize kernel failed its probe. Torch's ops decode weights on those, as a
-# quantised model must decode them even when it runs on stock code.
-MISDECODING: set[_C.Backend] = set()
 
 
 def backend_for(device: torch.device) -> _C.Backend:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastinf.kernels.backends import MISDECODING, backend_for
+from fastinf.kernels.backends import backend_for
 from fastinf.kernels.lora import LoraTable
 from fastinf.kernels.operands import (
     Activation,
@@ -176,7 +176,7 @@ class Kernels:
         self._queue.quantize(_native(out), x)
 
     def dequantize(self, out: Tensor, weight: QuantizedMatrix) -> None:
-        if self._backend in MISDECODING:
+        if "dequantize" in self._backend.disabled:
             self.call(lambda: out.copy_(weight.values(out.dtype)))
         elif isinstance(weight, QuantizedMatrix) and weight.order is not None:
             stored = self._temporary("stored", out)

@@ -51,6 +51,7 @@ class Policy:
     # The class whose logits are just its head's, scaled and capped. It gets the native `generate`.
     causal_lm: ClassVar[str | type[nn.Module] | None] = None
     encoder: ClassVar[bool] = False  # it has no cache, and its heads may read the first position
+    suits_float16: ClassVar[bool] = True  # False where activations are known to outgrow float16
 
     # From the backbone.
     words: str | None = None

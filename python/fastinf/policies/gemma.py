@@ -26,6 +26,7 @@ class Gemma(Llama):
 class Gemma2(Gemma):
     family = "Gemma 2"
     backbone = "Gemma2Model"
+    suits_float16 = False
     causal_lm = "Gemma2ForCausalLM"
 
     attention_out_norm = "post_attention_layernorm"

@@ -16,6 +16,7 @@ class Glm(Llama):
 class Glm4(Glm):
     family = "GLM-4-0414"
     backbone = "Glm4Model"
+    suits_float16 = False
     causal_lm = "Glm4ForCausalLM"
 
     attention_out_norm = "post_self_attn_layernorm"

@@ -12,6 +12,7 @@ from fastinf.policies.llama import Llama
 class GptOss(Llama):
     family = "gpt-oss"
     backbone = "GptOssModel"
+    suits_float16 = False  # transformers keeps some of its weights in float32 then
     causal_lm = "GptOssForCausalLM"
 
     router = "mlp.router"

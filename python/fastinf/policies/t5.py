@@ -17,6 +17,8 @@ from fastinf.policies.seq2seq import Seq2SeqDecoder
 class _T5(Policy):
     """One class, `T5Stack`, is both the encoder and the decoder."""
 
+    suits_float16 = False  # only with a float32 residual, whose products get no tensor cores
+
     words = "embed_tokens"
     layers = "block"
     final_norm = "final_layer_norm"

@@ -1,39 +1,42 @@
 """Runs a probe on a device, and compares its results with PyTorch's."""
 
-from functools import cache, cached_property
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from fastinf import _C
-from fastinf.kernels.backends import MISDECODING, backend_for, is_gpu
+from fastinf.kernels.backends import backend_for, is_gpu
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.recording import Replay, record
 from fastinf.kernels.weight import QuantizedMatrix, Weight
-from fastinf.probes.cases import Dequantize, Operands, Probe, Random, poisoned
+from fastinf.probes.cases import Operands, Probe, Random, poisoned
 
 # The error always allowed, in units of the dtype's epsilon times the largest value. float32 needs
 # more, as it shows the order of a long sum and the last bit of an exponential.
 ROUNDING_FLOOR = {torch.float32: 8, torch.float16: 1, torch.bfloat16: 1}
 
 
+class Fault(NamedTuple):
+    """A wrong result of a probe."""
+
+    message: str  # which kernel is wrong, and by how much
+    kernels: list[str]  # those that the probe launched
+    only_recorded: bool  # whether they were right when launched one at a time
+
+
 def find_fault(probe: Probe, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Returns which kernel is wrong and by how much, or None. A probe runs once in a process.
-
-    An error from the device is raised with the kernel's name, and is not remembered.
-    """
-    backend = backend_for(device)
-    fault = _find_fault(probe, backend, device, dtype)
-    if fault and isinstance(probe, Dequantize) and is_gpu(backend):
-        MISDECODING.add(backend)
-    return fault
+    """Runs a probe on the device's back end. Returns the message of its fault, or None."""
+    fault = run_probe(probe, backend_for(device), device, dtype)
+    return fault.message if fault else None
 
 
-@cache
-def _find_fault(
+def run_probe(
     probe: Probe, backend: _C.Backend, device: torch.device, dtype: torch.dtype
-) -> str | None:
+) -> Fault | None:
+    """Runs a probe plainly and in a recording. A device's error gets the kernel's name."""
     suspects = probe.op
     try:
         with torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -41,13 +44,13 @@ def _find_fault(
             if not probe.applies_to(trial.backend, dtype):
                 return None
             replay, written = trial.record()
-            names = dict.fromkeys(name for name, _ in replay.kernels[1:])
+            names = list(dict.fromkeys(name for name, _ in replay.kernels[1:]))
             suspects = " or ".join(names) or suspects
             if miss := trial.compare(trial.launch()):
-                return f"{suspects} {miss}, in {probe}"
+                return Fault(f"{suspects} {miss}, in {probe}", names, False)
             replay()
             if miss := trial.compare(written):
-                return f"{suspects} {miss}, in {probe}, but only in a recording"
+                return Fault(f"{suspects} {miss}, in {probe}, but only in a recording", names, True)
             return None
     except torch.OutOfMemoryError:
         raise
