@@ -58,6 +58,8 @@ def command(folders):
 
     def run(name, kind, *options, stdin=None):
         arguments = [name, folders.get(kind, kind), *map(str, options)]
+        if torch.cuda.is_available() and {"--device", "--dtype"}.isdisjoint(arguments):
+            arguments += ["--dtype", "float32"]  # in which the answers are exactly stock's
         return CliRunner().invoke(app, arguments, input=stdin, catch_exceptions=False)
 
     return run

@@ -27,9 +27,8 @@ def test_streams_the_answer_of_stock(command, folders, device, monkeypatch, opti
         return replaced[0]
 
     monkeypatch.setattr(surgery, "activate", spy)
-    result = command(
-        "generate", "decoder", "w1 w2", option, "--max-new-tokens", 12, "--device", device
-    )
+    place = ("--device", device, "--dtype", "float32")
+    result = command("generate", "decoder", "w1 w2", option, "--max-new-tokens", 12, *place)
     tokenizer = AutoTokenizer.from_pretrained(folders["decoder"])
     ids = torch.tensor([tokenizer.encode(text)])
     output = AutoModelForCausalLM.from_pretrained(folders["decoder"]).generate(

@@ -47,7 +47,7 @@ def test_each_line_gets_the_answer_of_stock(answer, folders, device):
         {"prompt": [5, 6, 7], "max_new_tokens": None},
         {"prompt": "w4 " * 35},
     ]
-    result = answer(lines, "--device", device)
+    result = answer(lines, "--device", device, "--dtype", "float32")
     assert result.lines == {
         1: {"id": "first"} | expected("user w1 w2 assistant", 5),
         3: {"id": 7} | expected("user w3 assistant", 2),

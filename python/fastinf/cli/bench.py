@@ -16,7 +16,8 @@ from rich.table import Column, Table
 from transformers import GenerationConfig
 
 import fastinf
-from fastinf.cli.loading import check_length, describe_device, describe_dtype
+from fastinf.cli.auto_dtype import describe_dtype
+from fastinf.cli.loading import check_length, describe_device
 from fastinf.errors import printable
 from fastinf.kernels.weight import Quantization
 

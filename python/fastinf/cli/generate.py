@@ -64,16 +64,27 @@ def stream_answer(model: Any, prompt: str, settings: Settings, *, writes: bool) 
 
     streamer = TimedStreamer(tokenizer, silent=not writes)
     start = time.perf_counter()
-    model.generate(
+    output = model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=min(settings.max_new_tokens, limit - ids.size(1)),
         streamer=streamer,
         **settings.sampling(),
     )
+    _check_finite(model, output)
     if writes:
         speed = describe_speed(start, streamer.arrivals)
         print(f"{speed} ({describe_model(model)})", file=sys.stderr)
+
+
+@torch.no_grad()
+def _check_finite(model: Any, output: Any) -> None:
+    """Raises if a decoder's last token came from NaN logits, for which greedy search gives 0."""
+    tokens = getattr(output, "sequences", output)
+    if model.dtype != torch.float16 or model.config.is_encoder_decoder or tokens[0, -1] != 0:
+        return
+    if model(tokens[:, :-1], use_cache=False, logits_to_keep=1).logits.isnan().any():
+        raise OverflowError("the model overflows float16 on this text: pass a wider --dtype")
 
 
 def describe_speed(start: float, arrivals: list[float]) -> str:

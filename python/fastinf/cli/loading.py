@@ -11,24 +11,32 @@ import torch.distributed as dist
 import transformers
 from transformers import PreTrainedModel
 
+from fastinf.checkpoints.dtypes import read_dtype
+from fastinf.cli.auto_dtype import Load, describe_dtype, load_for_tensor_cores
 from fastinf.cli.options import Source
 from fastinf.compat.launch import join_group, local_gpu
+from fastinf.errors import printable
 from fastinf.hf import loading, surgery
 from fastinf.hf.weight_plan import encoding_of, tp_group_of
 from fastinf.kernels.weight import Quantization
+from fastinf.parallel.group import TPGroup
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 
 
-def load_stock(source: Source, dtype: str, device: str) -> PreTrainedModel:
-    place, precision = _prepare(dtype, device)
+def load_stock(source: Source, dtype: str | None, device: str) -> PreTrainedModel:
+    place = _prepare(device)
     name, config, revision, variant = source
-    return loading.load_stock(name, config, place, precision, revision, variant)
+
+    def load(precision: torch.dtype | None) -> PreTrainedModel:
+        return loading.load_stock(name, config, place, precision, revision, variant)
+
+    return _load_in(dtype, load, source, place, None)
 
 
 def load_fused(
     source: Source,
-    dtype: str,
+    dtype: str | None,
     device: str,
     quantize: Quantization | None,
     group: Group,
@@ -37,15 +45,31 @@ def load_fused(
     skip_padding: bool = False,
 ) -> PreTrainedModel:
     """Loads a replaced model. With `generates` it has its head, and never runs stock code."""
-    place, precision = _prepare(dtype, device)
+    place = _prepare(device)
     if not leads(group):
         transformers.logging.disable_progress_bar()
     place = local_gpu() if group and place.type == "cuda" else place
     name, config, revision, variant = source
-    model = loading.load_model(
-        name, config, place, precision, quantize, group, revision, variant, causal=generates
-    )
+
+    def load(precision: torch.dtype | None) -> PreTrainedModel:
+        return loading.load_model(
+            name, config, place, precision, quantize, group, revision, variant, causal=generates
+        )
+
+    model = _load_in(dtype, load, source, place, group)
     return surgery.activate(model, strict=generates, skip_padding=skip_padding)
+
+
+def _load_in(
+    dtype: str | None, load: Load, source: Source, device: torch.device, group: Group
+) -> PreTrainedModel:
+    """Loads as `--dtype` says, or with None in the checkpoint's dtype on any device."""
+    if dtype == "auto" and device.type == "cuda":
+        model, notice = load_for_tensor_cores(load, source, device, TPGroup(group, device))
+        if notice and leads(group):
+            print(printable(notice), file=sys.stderr)
+        return model
+    return load(read_dtype(dtype))
 
 
 @contextmanager
@@ -97,14 +121,10 @@ def describe_device(device: torch.device) -> str:
     return f"CPU, {threads} thread{'s' if threads > 1 else ''}"
 
 
-def describe_dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _prepare(dtype: str, device: str) -> tuple[torch.device, torch.dtype | None]:
+def _prepare(device: str) -> torch.device:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    return _choose_device(device), None if dtype == "auto" else getattr(torch, dtype)
+    return _choose_device(device)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -207,6 +207,7 @@ def convert(
     if to == "hf" and (quantize or tp_size > 1):
         raise typer.BadParameter("--quantize and --tp-size need --to flat")
     checkpoint = Source(source, config, revision, variant)
+    precision = None if dtype == "auto" else dtype  # what is stored does not depend on the GPU
     with errors_as_messages():
         checkpoint.check()
 
@@ -225,10 +226,10 @@ def convert(
         with tensor_parallel(tp_size, device) as group:
             ownership.check_target(folder, replaces_flat=to == "flat")
             if to == "flat":
-                model = load_fused(checkpoint, dtype, device, quantize, group, generates=False)
+                model = load_fused(checkpoint, precision, device, quantize, group, generates=False)
                 fastinf.save(model, folder)
             else:
-                model = load_stock(checkpoint, dtype, "cpu")
+                model = load_stock(checkpoint, precision, "cpu")
                 saving.save_huggingface(model, folder)
     if leads(group):
         ranks = f" for {tp_size} ranks" if group else ""

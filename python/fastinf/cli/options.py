@@ -34,7 +34,11 @@ Config = Annotated[
 ]
 Dtype = Annotated[
     Literal["auto", "float32", "float16", "bfloat16"],
-    typer.Option(metavar="<dtype>", help="float32, float16 or bfloat16; auto is the checkpoint's."),
+    typer.Option(
+        metavar="<dtype>",
+        help="float32, float16 or bfloat16; auto is the checkpoint's or, to run on a GPU, one "
+        "that has tensor cores.",
+    ),
 ]
 Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N; auto is a GPU if there is one.")]
 Quantize = Annotated[

@@ -86,6 +86,18 @@ def load_stock(
     return model
 
 
+def outline(
+    source: Source, config: Config | None, revision: str | None, variant: str | None
+) -> PreTrainedModel:
+    """Returns a checkpoint's model on the meta device, in its own dtype, and reads no weights."""
+    with no_commits(source):
+        checkpoint = open_checkpoint(source, revision=revision, variant=variant)
+        checkpoint = checkpoint.base() if checkpoint.base else checkpoint
+        found, _ = find_config(checkpoint, config)
+        cls = building.model_class(checkpoint, found, causal=False)
+        return building.build_on_meta(checkpoint, cls, found, None, causal=True)
+
+
 def _without_adapter(
     checkpoint: Checkpoint, quantize: Quantization | None, group: TPGroup
 ) -> tuple[Checkpoint, Pretrained | None]:
