@@ -127,6 +127,8 @@ def test_the_cache_takes_what_the_largest_pass_leaves(monkeypatch):
         free = torch.cuda.mem_get_info()[0]
         [answer] = engine.generate([prompt(200)], max_new_tokens=2, prompt_logprobs=1)
         assert free - torch.cuda.mem_get_info()[0] < 1 << 20
+        engine.close()
+        assert torch.cuda.mem_get_info()[0] > 63 << 20
     assert answer.tokens == alone(stock, prompt(200), 2)
 
 

@@ -108,7 +108,7 @@ class Engine:
             self.tokenizer = tokenizer
         layout = int(block_size), max_sequences, kv_cache_dtype == "int8"
         self._model = PagedModel(self._module, *layout, adapters)
-        models = [self._model]
+        models = self._models = [self._model]
         if assistant_model is not None:
             models.append(PagedModel(_replaced(assistant_model, self._module.device), *layout))
         max_tokens = max_batch_tokens or batch_tokens(self._model)
@@ -208,12 +208,14 @@ class Engine:
         return self._steps.step()
 
     def close(self, drain: bool = False) -> None:
-        """Refuses new requests, and stops the engine's thread.
+        """Refuses new requests, stops the engine's thread and frees the cache.
 
         With `drain`, the requests that have been submitted run to their ends first. Otherwise their
         readers get `EngineClosed`.
         """
         self._loop.close(drain=drain, timeout=None)
+        for model in self._models if self._loop.stopped else ():
+            model.release()
 
     def lead(self) -> None:
         """Makes this rank, the first, the only one that takes calls. The others must `follow`."""
@@ -226,9 +228,10 @@ class Engine:
         """Runs this rank's part of the first rank's passes, until that closes its engine."""
         if not (self._model.tp_group and self._model.tp_group.rank):
             raise RuntimeError("only a tensor-parallel rank other than the first can follow")
-        self.close()
+        self._loop.close(timeout=None)
         with torch.no_grad():
             self._model.follow()
+        self.close()
 
     def put(self, uids: Iterable[Uid], token_tensors: Iterable[Any]) -> Tensor:
         """Appends tokens to sequences in one pass, and returns the last logits of each.

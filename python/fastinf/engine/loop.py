@@ -114,7 +114,7 @@ class Loop:
             with torch.no_grad():
                 while self._turn():
                     pass
-            self.core.model.dismiss_followers()
+            self.core.model.finish()
         except BaseException as error:
             self._reason = f"it failed with {type(error).__name__}: {error}"
             logging.getLogger("fastinf").exception("fastinf: the engine has stopped")

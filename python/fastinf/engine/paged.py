@@ -145,6 +145,12 @@ class PagedModel:
         # A prompt of an encoder's has pages of its own, of which the last may be nearly empty.
         self.max_context = min(self._positions, (blocks - self.has_encoder) * self.page_size)
 
+    def release(self) -> None:
+        """Frees the cache and the recordings. No pass may run afterwards."""
+        vars(self).pop("_cache", None)
+        if runner := self._runner():
+            runner.forget(self)
+
     def new_cache(self, blocks: int, slots: int) -> PagedKvCache:
         """Returns a cache of so many blocks and, if the model has recurrent states, slots."""
         shift = self.page_size.bit_length() - 1
@@ -269,7 +275,7 @@ class PagedModel:
             self._stream.synchronize()
 
     def follow(self) -> None:
-        """Does what the first rank sends, until it calls `dismiss_followers`."""
+        """Does what the first rank sends, until it calls `finish`."""
         assert self.tp_group
         while True:
             header, *arrays = self.tp_group.broadcast_arrays([_NO_PASS.ids, *_NO_PASS])
@@ -283,10 +289,13 @@ class PagedModel:
                 case [_Command.COPY, *pages]:
                     self.copy_pages(list(zip(pages[::2], pages[1::2], strict=True)))
                 case [_Command.STOP]:
-                    return
+                    return self.finish()
 
-    def dismiss_followers(self) -> None:
+    def finish(self) -> None:
+        """Dismisses any followers, and waits for the last pass, in which they need this rank."""
         self._send(_Command.STOP)
+        if self._stream is not None and self.tp_group:
+            self._stream.synchronize()
 
     def _send(
         self, command: _Command, values: Sequence[int] = (), inputs: PassInput = _NO_PASS

@@ -1,5 +1,6 @@
 """What an engine does on a GPU before its first request: it sizes caches and records passes."""
 
+import gc
 from collections.abc import Sequence
 from itertools import product
 
@@ -47,6 +48,7 @@ def _warm_up_and_measure(
 ) -> int:
     """Returns the bytes for the caches, once all else that the engine needs is in memory."""
     device, tp_group = models[0].device, models[0].tp_group
+    gc.collect()  # such as a model or an engine that has just been dropped
     torch.cuda.empty_cache()
     # Where all that the caches could ever use is a small part of the memory, nothing turns on it.
     is_tight = sum(model.usable_bytes for model in models) > memory.free_bytes(device) // 4

@@ -148,9 +148,12 @@ class Runner:
         with self.step(batch, cache) as step:
             return unpack(step.run())
 
-    def forget(self) -> None:
-        """Frees the recordings that all callers share, and their workspace."""
-        self.recordings = RecordingCache(self.device)
+    def forget(self, owner: object = None) -> None:
+        """Frees the exclusive recordings of `owner`, or else those that all callers share."""
+        if owner is None:
+            self.recordings = RecordingCache(self.device)
+        else:
+            self._exclusive.pop(owner, None)
 
     def recordings_for(self, owner: object) -> RecordingCache:
         """Returns an exclusive cache, which lasts as long as both `owner` and these weights do."""
