@@ -7,7 +7,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest import mock
@@ -69,9 +69,11 @@ def _decoder(name: str, **options: Any) -> Any:
     return fastinf.replace(model, strict=True, **options)
 
 
-def _engine(model: Any) -> closing[fastinf.Engine]:
+@contextmanager
+def _muted_engine(model: Any) -> Iterator[fastinf.Engine]:
     sizes = {"cache_bytes": 1 << 28, "max_batch_tokens": PASS_TOKENS, "max_sequences": 260}
-    return closing(fastinf.Engine(model, tokenizer=_tokenizer(), **sizes))
+    with muted(), closing(fastinf.Engine(model, tokenizer=_tokenizer(), **sizes)) as engine:
+        yield engine
 
 
 def _ids(length: int) -> list[int]:
@@ -131,7 +133,7 @@ def _time_steps(
 
 
 def engine() -> Iterator[Row]:
-    with _engine(_decoder("1B")) as engine, muted():
+    with _muted_engine(_decoder("1B")) as engine:
         for prompts in (False, True):
             for running in (1, 64, 256):
                 name = f"1B engine step, {running} decoding" + " and prompts" * prompts
@@ -142,7 +144,7 @@ def options() -> Iterator[Row]:
     sampled = {"temperature": 0.8, "top_p": 0.9}
     text = '{"name": "Ada", "notes": "' + "She wrote notes on the engine, and more. " * 30
     name = "8B engine step, 256 decoding"
-    with _engine(_decoder("8B")) as engine, muted():
+    with _muted_engine(_decoder("8B")) as engine:
         yield _time_steps(f"{name}, top-p", engine, 256, **sampled)
         penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.1}
         yield _time_steps(f"{name}, penalties", engine, 256, **sampled, **penalties)
@@ -196,12 +198,12 @@ def ranks() -> Iterator[Row]:
         stack.callback(dist.destroy_process_group)
         collectives = {name: counted(getattr(dist, name)) for name in ("all_reduce", "broadcast")}
         stack.enter_context(mock.patch.multiple(dist, **collectives))
-        engine = stack.enter_context(_engine(_decoder("Falcon-40B", tp_group=dist.group.WORLD)))
-        engine.lead()
+        model = _decoder("Falcon-40B", tp_group=dist.group.WORLD)
         gather = {"all_gather_into": lambda *_: count("collectives")}
         stack.enter_context(mock.patch.multiple(TPGroup, create=True, **gather))
         stack.enter_context(mock.patch.object(Tensor, "copy_", copy))
-        with muted():
+        with _muted_engine(model) as engine:
+            engine.lead()
             for running in (1, 256):
                 yield _time_steps(f"Falcon-40B on 4 ranks, {running} decoding", engine, running)
 

@@ -66,7 +66,7 @@ class Counted:
 
 
 def pieces_of(tokenizer, prompt, answer):
-    detokenizer = Detokenizer(tokenizer, prompt)
+    detokenizer = Detokenizer(tokenizer, prompt, texts=vars(tokenizer).setdefault("texts", {}))
     return [detokenizer.add(token) for token in answer]
 
 

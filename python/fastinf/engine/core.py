@@ -193,6 +193,13 @@ class EngineCore:
     def _accept(self, request: Request, token: int, logprobs: Logprobs | None) -> None:
         if logprobs and token >= 0 and math.isnan(logprobs.logprob):
             raise RuntimeError(_NOT_FINITE)
+        if not request.generated and not self._begin_answers(request):
+            return
+        self._post(request, request.accept(token, logprobs))
+        self._totals.generated_tokens += 1
+
+    def _begin_answers(self, request: Request) -> bool:
+        """Starts the forks of a request whose prompt has run. Returns whether it wants tokens."""
         if not request.prompt.first_token_time:
             request.prompt.first_token_time = time.monotonic()
             self._totals.prompt_tokens += len(request.prompt.tokens)
@@ -200,12 +207,11 @@ class EngineCore:
         if not request.limit:
             for answer in (request, *forks):
                 self._post(answer, answer.empty_answer())
-            return
+            return False
         for fork in forks:
             fork.parent = request.sequence
             self.scheduler.enqueue(fork)
-        self._post(request, request.accept(token, logprobs))
-        self._totals.generated_tokens += 1
+        return True
 
     def _post(self, request: Request, update: Update) -> None:
         if update.completion or request.outbox.streamed:

@@ -120,7 +120,8 @@ class Engine:
         self._core = EngineCore(self._model, max_tokens, max_sequences, drafter, smooth=smooth)
         self._loop = Loop(self._core)
         self._steps = StepQueue(self._loop)
-        self._compiler: tuple[Any, ConstraintCompiler] | None = None  # and its tokenizer
+        # A tokenizer, and what its requests share: the constraints' compiler and tokens' texts.
+        self._per_tokenizer: tuple[Any, ConstraintCompiler, dict[int, str]] | None = None
         weakref.finalize(self, self._loop.close)  # which also runs when Python exits
         self._loop.start()
 
@@ -284,10 +285,10 @@ class Engine:
         if self._loop.closing:
             raise self._loop.closed_error()
         model, tokenizer = self._model, self.tokenizer
-        if not self._compiler or self._compiler[0] is not tokenizer:
-            self._compiler = tokenizer, ConstraintCompiler(tokenizer, model.outputs)
-        config = self._module.generation_config
-        return RequestParser(model, config, tokenizer, self._compiler[1], options)
+        if not (shared := self._per_tokenizer) or shared[0] is not tokenizer:
+            compiler = ConstraintCompiler(tokenizer, model.outputs)
+            shared = self._per_tokenizer = tokenizer, compiler, {}
+        return RequestParser(model, self._module.generation_config, *shared, options)
 
     @contextmanager
     def _refusing_together(self) -> Iterator[None]:

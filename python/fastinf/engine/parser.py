@@ -3,6 +3,7 @@
 import reprlib
 import time
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from fastinf.engine import checks, text
@@ -30,8 +31,10 @@ class RequestParser:
         config: Any,
         tokenizer: Any,
         compiler: ConstraintCompiler,
+        token_texts: dict[int, str],
         options: Mapping[str, Any],
     ) -> None:
+        self._token_texts = token_texts  # which all detokenizers share
         self._model, self._tokenizer, self._compiler = model, tokenizer, compiler
         self._defaults = ModelDefaults(config, model.outputs, has_encoder=model.has_encoder)
         self._decoder_start = _decoder_start(config) if model.has_encoder else None
@@ -65,8 +68,12 @@ class RequestParser:
         info = PromptInfo(ids, arrival_time=time.monotonic())
         if params.prompt_logprobs is not None:
             info.logprobs = [None]
+        detokenizer = None
+        if self._tokenizer is not None:
+            context, skips = start or ids, params.skip_special_tokens
+            detokenizer = text.Detokenizer(self._tokenizer, context, skips, self._token_texts)
         first, *forks = (
-            Request(index, n, info, params, limit, sampler.fork(n), self._tokenizer, start)
+            Request(index, n, info, params, limit, sampler.fork(n), copy(detokenizer), start)
             for n in range(params.n)
         )
         first.forks = forks

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastinf.engine.outputs import Completion, Logprobs, PromptInfo, Update
 from fastinf.engine.pages import Sequence
@@ -44,7 +44,7 @@ class Request:
         params: SamplingParams,
         limit: int,
         sampler: Sampler,
-        tokenizer: Any,
+        detokenizer: Detokenizer | None,
         decoder_start: list[int] | None,
     ) -> None:
         self.index, self.sample, self.prompt = index, sample, prompt
@@ -61,11 +61,7 @@ class Request:
         # The scheduler's notes.
         self.arrival = self.prefill = self.overtaken = 0
 
-        self._detokenizer = None
-        if tokenizer is not None:
-            self._detokenizer = Detokenizer(
-                tokenizer, self.sequence.tokens, params.skip_special_tokens
-            )
+        self._detokenizer = detokenizer
         self._stops = StopStrings(params.stop_strings) if params.stop_strings else None
         self._ends = () if params.ignore_eos else params.eos_token_id
         self._texts: list[str] = []

@@ -60,10 +60,17 @@ class Detokenizer:
     """Gives the text that each new token adds to the prompt's, in whole characters.
 
     A token's text depends on its neighbours, so each is decoded in a window of a few tokens, which
-    starts with those that last gave text.
+    starts with those that last gave text. A byte-level tokenizer's tokens of whole characters do not
+    depend on theirs. `texts` remembers those, and may be shared by all that use the tokenizer.
     """
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], skip_special: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: Sequence[int],
+        skip_special: bool = True,
+        texts: dict[int, str] | None = None,
+    ) -> None:
         # Without the clean-up of spaces, which would take back text that has been given out.
         if native := getattr(tokenizer, "backend_tokenizer", None):
             self._decode_all = partial(native.decode, skip_special_tokens=False)
@@ -71,7 +78,7 @@ class Detokenizer:
             self._decode_all = partial(
                 tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False
             )
-        # A byte-level tokenizer's text is its tokens' bytes, whatever their neighbours are.
+        self._texts = texts if texts is not None and skip_special else {}
         self._is_bytes = isinstance(getattr(native, "decoder", None), ByteLevel)
         self._decode = partial(self._decode_all, skip_special_tokens=skip_special)
         self._window = self._last_characters(prompt)
@@ -81,7 +88,8 @@ class Detokenizer:
     def add(self, token: int) -> str:
         """Returns the text that the token adds, which is empty inside a character."""
         if self._is_bytes and self._context == len(self._window):  # so no character is incomplete
-            text = self._decode([token])
+            if (text := self._texts.get(token)) is None:
+                text = self._texts[token] = self._decode([token])
             if text and _INCOMPLETE not in text:
                 self._window, self._context, self._given = [token], 1, len(text)
                 return text

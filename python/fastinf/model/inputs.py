@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise, starmap
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -39,7 +40,7 @@ class Inputs:
             (shape.sequences + 1) // 2 * self._has_slots,
             (shape.tokens + shape.num_logits) * bool(shape.adapters),
         ]
-        self._spans = _spans(sizes)
+        self._split = itemgetter(*_spans(sizes))
         self._whole = torch.empty(sum(sizes), dtype=torch.int64, device=stack.device)
         self.nbytes = self._whole.nbytes
         *parts, self._states, self._state_slots, self._adapters = self._whole.split(sizes)
@@ -54,9 +55,7 @@ class Inputs:
         staged = staging_for(self._whole)
         host = staged.numpy()
         host.fill(0)
-        sequences, table, per_token, logits, pages, states, slots, adapters = (
-            host[span] for span in self._spans
-        )
+        sequences, table, per_token, logits, pages, states, slots, adapters = self._split(host)
         for (group, indices), span, fresh in zip(members, self._slots, self._fresh, strict=True):
             used, rows = slice(span.start, span.start + group.sequences), batch.sequences[indices]
             sequences.view(np.int32).reshape(-1, 4)[used] = rows
@@ -85,7 +84,7 @@ class Inputs:
             adapters[self._shape.tokens :] = adapters[logits]
         self._whole.copy_(staged, non_blocking=True)
         if batch.device_ids is not None:
-            self.ids[: len(batch.device_ids)] = batch.device_ids
+            self.ids[: batch.device_ids.size(0)].copy_(batch.device_ids)
 
     @property
     def origins(self) -> Tensor:

@@ -192,8 +192,9 @@ class Runner:
         sdpa_rows = self._sdpa_rows
         if isinstance(cache, PagedKvCache) and cache.is_int8:  # SDPA would not see the codes
             sdpa_rows = math.inf
-        elif cache is None and self.dtype != torch.float32 and batch.sequences[:, 3].any():
-            sdpa_rows = math.inf  # padding needs a mask, which SDPA's fastest kernels do not take
+        elif cache is None and self.dtype != torch.float32 and batch.max_rows >= sdpa_rows:
+            # Padding needs a mask, which SDPA's fastest kernels do not take.
+            sdpa_rows = math.inf if batch.sequences[:, 3].any() else sdpa_rows
         members = group_sequences(batch, sdpa_rows)
         return shape_of(batch, cache, members), members
 

@@ -64,7 +64,7 @@ def group_sequences(batch: Batch, sdpa_rows: float) -> list[Members]:
     divided into single tokens, its longest prompts and the other prompts. In any other batch a
     sequence's index is also its row of the cache, so all stay together.
     """
-    count, (rows, cached) = len(batch.sequences), batch.sequences.T[1:3]
+    count, rows, cached = len(batch.sequences), batch.sequences[:, 1], batch.sequences[:, 2]
     if batch.max_rows == 1:
         return [Members(AttentionGroup(count, 1))]
     if batch.page_tables is None:
