@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from fastinf.engine.params import SamplingParams
-from fastinf.kernels.sampling import mask_bytes, upload
+from fastinf.kernels.sampling import mask_bytes
+from fastinf.kernels.transfer import upload
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer

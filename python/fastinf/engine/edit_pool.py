@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastinf.kernels.sampling import EDIT, EDIT_WORDS, ScoreEdits, upload, upload_words
+from fastinf.kernels.sampling import EDIT, EDIT_WORDS, ScoreEdits, upload_words
+from fastinf.kernels.transfer import upload
 
 _SPARE_ENTRIES = 64  # the least room that a sequence gets for tokens to come
 _MIN_ENTRIES = 1 << 12

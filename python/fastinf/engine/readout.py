@@ -11,7 +11,7 @@ from fastinf.engine.outputs import Logprobs
 from fastinf.engine.request import Request
 from fastinf.engine.sampler import Sampler, compute_logprobs, sample
 from fastinf.engine.scheduler import Plan
-from fastinf.kernels.sampling import upload
+from fastinf.kernels.transfer import upload
 from fastinf.model.decoding import LateReader
 from fastinf.model.speculation import common_prefix
 from fastinf.parallel.group import TPGroup

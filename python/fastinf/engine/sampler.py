@@ -26,9 +26,9 @@ from fastinf.kernels.sampling import (
     DrawTable,
     ScoreEdits,
     draw_records,
-    upload,
     upload_draws,
 )
+from fastinf.kernels.transfer import upload
 
 
 class Sampler:

@@ -60,8 +60,8 @@ class Detokenizer:
     """Gives the text that each new token adds to the prompt's, in whole characters.
 
     A token's text depends on its neighbours, so each is decoded in a window of a few tokens, which
-    starts with those that last gave text. A byte-level tokenizer's tokens of whole characters do not
-    depend on theirs. `texts` remembers those, and may be shared by all that use the tokenizer.
+    starts with those that last gave text. A byte-level tokenizer's tokens of whole characters do
+    not depend on theirs. `texts` remembers those, and may be shared by all that use the tokenizer.
     """
 
     def __init__(

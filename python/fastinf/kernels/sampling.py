@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from fastinf.kernels.transfer import upload
 
 # The op writes these in a token's place.
 NOT_FINITE = -1
@@ -146,12 +148,3 @@ def build_draw_table(draws: Sequence[Draw], logits: Tensor) -> DrawTable:
         upload_words(edits, EDIT_WORDS, logits.device) if edits else None,
         upload_words(masks, size // 4, logits.device) if masks else None,
     )
-
-
-def upload(values: Tensor | NDArray[Any], device: torch.device) -> Tensor:
-    """Copies to a device without waiting for it, as a large copy from pageable memory would.
-
-    A tensor that is pinned already goes as it is, and must not be written afterwards.
-    """
-    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
