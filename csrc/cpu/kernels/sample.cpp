@@ -53,29 +53,35 @@ struct TokenWeight {
   }
 };
 
-uint64_t split_mix(uint64_t seed, uint64_t index) {
-  uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15;
+// Replaces an index, or a vector of them, with that output of the generator SplitMix64.
+template <typename Words>
+FASTINF_INLINE void split_mix(uint64_t seed, Words& bits) {
+  bits = seed + (bits + 1) * 0x9e3779b97f4a7c15;
   bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
   bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
+  bits ^= bits >> 31;
 }
 
 // Keeps the id with the largest weight / noise among those that are offered.
 class GumbelMax {
  public:
   // `noise` is the caller's row for the draw, or null.
-  GumbelMax(const Draw& draw, const float* noise)
-      : seed_(split_mix(draw.key, draw.step)), noise_(noise) {}
+  GumbelMax(const Draw& draw, const float* noise) : seed_(draw.step), noise_(noise) {
+    split_mix(draw.key, seed_);
+  }
 
   // A quick test, which few tokens pass once some have been offered.
   FASTINF_INLINE Ints may_win(Ints ids, Vec weights) const {
-    float least_noise[kLanes];
+    Vec least_noise{};
     if (noise_) {
       for (int lane = 0; lane < kLanes; ++lane) least_noise[lane] = noise_[ids[lane]];
-    } else {
-      for (int lane = 0; lane < kLanes; ++lane) least_noise[lane] = uniform(ids[lane]);
+    } else {  // the first 24 bits of `uniform`
+      using Words = uint64_t __attribute__((vector_size(8 * kLanes)));
+      Words bits = __builtin_convertvector(ids, Words);
+      split_mix(seed_, bits);
+      least_noise = to_float(__builtin_convertvector(~bits >> 40, Ints)) * 0x1p-24f;
     }
-    return ~(weights < best_ * load(least_noise));
+    return ~(weights < best_ * least_noise);
   }
 
   // Returns whether the token has taken the lead.
@@ -94,7 +100,9 @@ class GumbelMax {
   // The hashed noise is -log(1 - u) of this u, which is precise where it is small, and never below
   // u.
   FASTINF_INLINE float uniform(int id) const {
-    const int64_t bits = ~split_mix(seed_, id) >> 12;
+    uint64_t hash = id;
+    split_mix(seed_, hash);
+    const int64_t bits = ~hash >> 12;
     return min((static_cast<float>(bits) + 0.5f) * 0x1p-52f, 1 - 0x1p-24f);
   }
 
