@@ -49,7 +49,10 @@ class Inputs {
     if constexpr (kEncoding == Encoding::kInt8) {
       return lowered_dot(codes, Loaded::kRaise, sum);
     } else if constexpr (kEncoding == Encoding::kInt8Grouped) {
-      return fmaf(codes.scale(), lowered_dot(codes, Loaded::kRaise, 0), sum);
+      // A zero that waits for the last piece keeps ptxas 12.9 from starting all pieces at once,
+      // which spills on sm_100.
+      const float zero = ptx::arch() >= 100 ? 0 * sum : 0;
+      return fmaf(codes.scale(), lowered_dot(codes, Loaded::kRaise, zero), sum);
     } else {
       // Taking the raise off the sum, not off each code, saves a third of the work. It costs five
       // of a float's bits, which only a 16-bit result can spare.
