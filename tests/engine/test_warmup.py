@@ -116,11 +116,11 @@ def test_without_captures_passes_are_replayed_in_parts(fault, replays, monkeypat
 @pytest.mark.simulated
 def test_the_cache_takes_what_the_largest_pass_leaves(monkeypatch):
     monkeypatch.setitem(memory.MAX_IDLE_BYTES, "cuda", 1 << 20)
-    stock, fused = zoo.pair("llama", GPU, vocab_size=16000, max_position_embeddings=256)
+    stock, fused = zoo.pair("llama", GPU, vocab_size=16000, max_position_embeddings=1 << 16)
     # SDPA's temporaries count by staying in torch's caching allocator, which is not simulated.
     monkeypatch.setattr(language_model(fused).runner, "_sdpa_rows", np.inf)
     with simulated.configured(memory=torch.cuda.memory_allocated() + (64 << 20)):
-        engine = Engine(fused, max_batch_tokens=256, max_sequences=512)
+        engine = Engine(fused, max_batch_tokens=256, max_sequences=4)
         cache, passes = engine._model._cache.nbytes, engine._model.recordings.nbytes
         assert passes > 256 * 16000 * 4  # the logits of a prompt that is scored
         assert cache == pytest.approx(0.9 * ((64 << 20) - passes), rel=0.02)

@@ -10,7 +10,9 @@ import torch
 from fastinf.engine import memory
 from fastinf.engine.capture import capture, may_capture, usual_passes
 from fastinf.engine.paged import PagedModel
+from fastinf.engine.params import SamplingParams
 from fastinf.engine.pass_input import PassInput
+from fastinf.engine.sampler import Sampler, sample
 from fastinf.engine.scheduler import MAX_SCORED_LOGITS
 from fastinf.model.kv_cache import PagedKvCache
 from fastinf.model.shape import page_columns
@@ -82,6 +84,8 @@ def _warm_up(model: PagedModel, max_tokens: int, *, run: bool) -> PagedKvCache:
     largest = model.record_ahead(inputs, cache)
     if run:
         largest.replay()
+        rows = largest.forward_pass.output[: model.max_sequences]
+        sample(rows, [Sampler(SamplingParams(do_sample=True, top_p=0.5, seed=0), [])] * len(rows))
     if may_capture(model.device, model.tp_group):
         longest = page_columns(-(-model.positions // model.page_size))
         usual = product(
