@@ -77,13 +77,13 @@ MALFORMED = [
 @pytest.fixture
 def slow_passes(monkeypatch):
     """With these, an ENDLESS request outlasts `rigs.SECONDS`."""
-    logits = Runner.logits
+    step = Runner.step
 
     def slowed(*args, **kwargs):
         time.sleep(0.05)
-        return logits(*args, **kwargs)
+        return step(*args, **kwargs)
 
-    monkeypatch.setattr(Runner, "logits", slowed)
+    monkeypatch.setattr(Runner, "step", slowed)
 
 
 @pytest.fixture
@@ -181,7 +181,7 @@ def test_a_failure_in_a_stream_reaches_the_client_and_not_the_log(small, monkeyp
         stream = small.openai.completions.create(
             model=NAME, prompt="a", max_tokens=2000, stream=True, extra_body={"ignore_eos": True}
         )
-        patch.setattr(Runner, "logits", failing)
+        patch.setattr(Runner, "step", failing)
         with pytest.raises(openai.APIError, match=secret):
             list(stream)
         assert secret in small.json(COMPLETIONS, {"prompt": "a"}, 500)["error"]["message"]

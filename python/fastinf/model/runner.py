@@ -94,6 +94,8 @@ class Runner:
         shape, members = self._shape_of(batch, cache)
         rows, stream = shape.num_logits or shape.tokens, stream_handle(self.device)
         may_record = shape.tokens <= self.max_recorded and not (batch.multimodal or batch.observe)
+        # A CPU records exact shapes, and an engine's mixed ones recur too seldom to pay.
+        may_record &= self.asynchronous or repeats or len(shape.groups) == 1
         # Even before it is recorded, so that the first call and later ones agree bit for bit.
         has_idle_rows = may_record and self.asynchronous
         shape = bucket(shape) if has_idle_rows else shape
