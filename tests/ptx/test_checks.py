@@ -48,6 +48,7 @@ FAULTS = {
         f"{LOAD} bar.warp.sync -1; {STORE}",
         {},
     ),
+    "is read with no": (f"{LOAD} bar.sync 0; {STORE} {LOAD}", f"{LOAD} bar.sync 0; {LOAD}", {}),
     "written .* since another write": (STORE + COUNT, f"{STORE} bar.sync 0; {COUNT}", {}),
     "read with no barrier": (COUNT + LOAD, f"{COUNT} bar.sync 0; {LOAD}", TWO_WARPS),
     "different warp-wide": (

@@ -106,12 +106,22 @@ void check_against_writer(const Warp& w, u32 lane, Access access, u64 mark) {
                    (after_write ? "write" : "thread's read"));
 }
 
+// Whether several threads have just read these bytes without a race, so that one more read neither
+// races nor changes the marks. Most reads are such broadcasts.
+template <u32 kSize>
+bool is_widely_read(const u32* readers, u32 mine) {
+  const u32 mark = readers[0];
+  return (mark == (mine | kSeveralLanes) || mark == (mine | kSeveralWarps)) &&
+         std::all_of(readers + 1, readers + kSize, [&](u32 other) { return other == mark; });
+}
+
 // With a constant size, each loop is a few vector instructions.
 template <u32 kSize>
 void watch_bytes(Warp& w, u32 lane, u32 offset, Access access) {
   u32* __restrict writers = &w.block.history.writers[offset];
   u32* __restrict readers = &w.block.history.readers[offset];
   const u32 mine = mark_of(w, lane);
+  if (access == Access::kRead && is_widely_read<kSize>(readers, mine)) return;
   const Simultaneous simultaneous(w, mine);
   int after_write = 0, after_read = 0;
   if (access == Access::kRead) {
