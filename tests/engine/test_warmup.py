@@ -1,5 +1,6 @@
 """What an engine does as it starts on a GPU, and what a step then asks of the host."""
 
+import gc
 import random
 from types import SimpleNamespace
 
@@ -119,6 +120,7 @@ def test_the_cache_takes_what_the_largest_pass_leaves(monkeypatch):
     stock, fused = zoo.pair("llama", GPU, vocab_size=16000, max_position_embeddings=1 << 16)
     # SDPA's temporaries count by staying in torch's caching allocator, which is not simulated.
     monkeypatch.setattr(language_model(fused).runner, "_sdpa_rows", np.inf)
+    gc.collect()  # or what earlier tests left would be freed in the middle
     with simulated.configured(memory=torch.cuda.memory_allocated() + (64 << 20)):
         engine = Engine(fused, max_batch_tokens=256, max_sequences=4)
         cache, passes = engine._model._cache.nbytes, engine._model.recordings.nbytes
