@@ -15,6 +15,7 @@ from fastinf import _C
 from fastinf.kernels.launch import Kernels
 from fastinf.kernels.operands import AttentionOptions, KvTable, describe_cache, sequence_table
 from fastinf.kernels.recording import record
+from fastinf.kernels.sdpa import FreshSequences
 from fastinf.kernels.weight import Encoding, QuantizedMatrix, Weight
 from fastinf.ops import Norm
 
@@ -138,8 +139,9 @@ class _Attention:
         sequences = torch.tensor(sequence_table(rows, cached), dtype=torch.int32, device=DEVICE)
         self._caches = _normal(dtype, layers, 2, sum(counts), kv_heads, 1 << PAGE_SHIFT, head_dim)
         described = [describe_cache(*cache, PAGE_SHIFT) for cache in self._caches]
+        fresh = None if any(cached) else FreshSequences.of(sequence_table(rows))
         self._tables = [
-            KvTable(sequences, max(rows), entry, True, pages, () if any(cached) else rows)
+            KvTable(sequences, max(rows), entry, True, pages, fresh)
             for entry in torch.tensor(described, device=DEVICE)
         ]
 
