@@ -4,7 +4,7 @@
 
 namespace fastinf {
 
-// Adds Backend, Queue and Recording to a module. The emulator's module is built from this too.
+// Adds Backend, Queue and Recording to a module. The simulated GPU's module has them too.
 void bind_queue(pybind11::module_& module);
 
 }  // namespace fastinf

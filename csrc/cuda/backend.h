@@ -4,7 +4,7 @@
 
 namespace fastinf::cuda {
 
-// Turns each op into calls of kernels. The real device and the emulator derive from it.
+// Turns each op into calls of kernels. runtime.cpp derives from it, and launches them.
 class KernelBackend : public Backend {
  public:
   explicit KernelBackend(DeviceProperties properties) : properties_(properties) {}

@@ -15,7 +15,8 @@ void launch(const char* name, void (*kernel)(Parameters...), const LaunchShape& 
   static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel takes 4 KiB of arguments");
   static_assert((std::is_trivially_copyable_v<Parameters> && ...), "arguments go over as bytes");
   void* addresses[] = {&arguments...};
-  submit({name, ptx::entry_point(name, kernel), shape, context.dependent, addresses}, context);
+  const void* entry = reinterpret_cast<const void*>(kernel);
+  submit({name, entry, shape, context.dependent, addresses}, context);
 }
 
 }  // namespace fastinf::cuda

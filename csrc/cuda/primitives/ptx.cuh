@@ -1,5 +1,4 @@
 // Every instruction that kernels use beyond plain C++, one function each, with no fallbacks.
-// The emulator replaces this file, and compiles all the rest unchanged.
 #pragma once
 
 #include <cstdint>
@@ -27,12 +26,6 @@ struct alignas(16) Chunk {
 };
 
 namespace ptx {
-
-// On the host: what the runtime knows a kernel by. The emulator keeps the name with it.
-template <typename... Parameters>
-const void* entry_point(const char* /*name*/, void (*kernel)(Parameters...)) {
-  return reinterpret_cast<const void*>(kernel);
-}
 
 // The architecture being compiled for: 75, 80, 90 and so on.
 FASTINF_DEVICE constexpr int arch() { return FASTINF_ARCH; }
