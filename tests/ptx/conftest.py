@@ -15,10 +15,14 @@ SNIPPET = """.extern .shared .align 16 .b8 s[];
 }"""
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def _needs_the_interpreter():
     if not ptx.is_built():
         pytest.skip("the PTX interpreter is not built: see `make simulated`")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
     torch.manual_seed(0)
 
 
