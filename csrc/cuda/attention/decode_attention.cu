@@ -258,7 +258,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   for (int i = thread_id(); i < int{sizeof(token) / sizeof(Chunk)}; i += thread_count()) {
     ptx::store_shared(reinterpret_cast<Chunk*>(&token) + i, {});
   }
-  const float slope = slope_of(args, kv_head, first_member + std::min(quad_id(), heads - 1));
+  const auto load_slope = [&] {
+    return slope_of(args, kv_head, first_member + std::min(quad_id(), heads - 1));
+  };
+  const bool holds_slope = ptx::arch() < 100 || kDim != 256;  // or that register would spill
+  const float slope = holds_slope ? load_slope() : 0;
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   if (sequence.rows == 0) return;
@@ -297,7 +301,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     warp.absorb(tile, load_keys, load_values, token.queries[quad_id()], [&](float dot, int offset) {
       const int key = first_key + offset;
       if (key < oldest || key >= end) return -INFINITY;
-      const float value = score(args, dot, slope, cached - key);
+      const float value = score(args, dot, holds_slope ? slope : load_slope(), cached - key);
       return kDim > kMaxBiasedDim ? value : value + bias_of<T>(args.bias, kv_head, cached - key);
     });
     first_key += step;

@@ -19,12 +19,13 @@ constexpr int kRoundBytes = kMaxThreads * kLoads * sizeof(Chunk);
 // A band has as many rows as one round of loads covers. Only the smallest ever needs more rounds.
 constexpr int kMinRows = 2;
 
-// Three, but for the one kernel that would spill.
-template <typename T, int kRows>
-constexpr int kResidentBlocks = sizeof(T) == 4 && kRows == kMinRows ? 2 : 3;
+// Three, but for the kernels that would spill.
+constexpr int resident_blocks(int arch, int element_bytes, int rows) {
+  return rows == kMinRows && (element_bytes == 4 || (arch >= 100 && arch < 120)) ? 2 : 3;
+}
 
 template <typename T, int kRows>
-__global__ void __launch_bounds__(kMaxThreads, kResidentBlocks<T, kRows>)
+__global__ void __launch_bounds__(kMaxThreads, resident_blocks(ptx::arch(), sizeof(T), kRows))
     gemv_kernel(const Product args) {
   constexpr int kSize = kPerChunk<T>, kPieces = kLoads / kRows;
   ptx::launch_dependents();

@@ -13,7 +13,7 @@ namespace fastinf::cuda {
 namespace {
 
 template <typename T>
-__global__ void __launch_bounds__(kMaxRowThreads) logprobs_kernel(const LogprobsArgs args) {
+__global__ void __launch_bounds__(kMaxRowThreads, 1) logprobs_kernel(const LogprobsArgs args) {
   const int64_t index = blockIdx.x;
   const int size = args.vocabulary, threads = thread_count();
   BlockReduce reduce(ptx::shared_memory());
