@@ -223,7 +223,7 @@ class Engine:
         if group := self._model.tp_group:
             if group.rank:
                 raise RuntimeError(f"rank {group.rank} cannot lead: call follow()")
-            self._loop.call(partial(setattr, self._model, "leads", True))
+            self._loop.call(self._model.lead)
 
     def follow(self) -> None:
         """Runs this rank's part of the first rank's passes, until that closes its engine."""

@@ -142,11 +142,13 @@ class Loop:
 
     def _sleep(self) -> None:
         model = self.core.model
-        timeout = model.last_message + _HEARTBEAT_SECONDS - time.monotonic()
         action: _Action = model.check_alive
-        if not model.leads or timeout > 0:  # or calls that keep coming would put it off for good
+        timeout = None
+        if model.followers:  # from the last message, or calls that keep coming would put it off
+            timeout = model.followers.last_message + _HEARTBEAT_SECONDS - time.monotonic()
+        if timeout is None or timeout > 0:
             with suppress(Empty):
-                action, _ = self._inbox.get(timeout=timeout if model.leads else None)
+                action, _ = self._inbox.get(timeout=timeout)
         action()
 
     def _wake_readers(self) -> None:

@@ -1,19 +1,17 @@
 """Runs passes of a replaced language model over a paged KV cache."""
 
-import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastinf.engine import encoder
 from fastinf.engine.adapters import Adapters, Sources
+from fastinf.engine.followers import Command, Followers, Message, receive
 from fastinf.engine.pages import Chunk, PagePool
 from fastinf.engine.pass_input import PassInput
 from fastinf.engine.weight_guard import WeightGuard
@@ -36,7 +34,6 @@ _UNLIMITED = 1 << 60  # positions
 
 _START_TOKENS = 2  # the most that come before an encoder-decoder's answer
 
-_NO_PASS = PassInput()
 
 Result = TypeVar("Result")
 
@@ -64,22 +61,13 @@ class _Weights:
     finish: Finish
 
 
-class _Command(IntEnum):
-    """What the first rank has the others do. Some integers and a `PassInput` go with it."""
-
-    RUN = 0  # whether the pass repeats, and how many of its ids follow on the device
-    COPY = 1  # each source page and its target
-    PING = 2
-    STOP = 3
-
-
 class PagedModel:
     """A model, its KV cache and the cache's page pool. Call `changed` before each pass.
 
     It has neither cache nor pool until `allocate`, so that passes can first be measured.
 
     Under tensor parallelism the ranks run in lockstep, each with the same calls, unless the first
-    `leads`. It then sends the others each pass to run, and they `follow`.
+    calls `lead`. It then sends the others each pass to run, and they `follow`.
     """
 
     def __init__(
@@ -113,9 +101,7 @@ class PagedModel:
         self._own_stream = self._stream = self.current_stream()
         # Whether a pass is launched before the last one's tokens are read.
         self.overlaps, self.max_recorded = runner.asynchronous, runner.max_recorded
-        self.leads = False
-        self.last_message = time.monotonic()  # to the ranks that follow
-        self._rank_failure: BaseException | None = None
+        self.followers: Followers | None = None
         self._remember(found)
 
     @property
@@ -168,7 +154,7 @@ class PagedModel:
     @property
     def lockstep_group(self) -> TPGroup | None:
         """The tensor-parallel group, if every rank runs its own scheduler."""
-        return None if self.leads else self.tp_group
+        return None if self.followers else self.tp_group
 
     def together(self) -> AbstractContextManager[None]:
         """Returns a context in which input that one rank refuses is an error on all."""
@@ -250,65 +236,53 @@ class PagedModel:
             names = [sequence.adapter for sequence, _ in chunks]
             inputs = inputs._replace(adapters=self.adapters.indices(names))
         repeats = repeats or len(inputs.ids) == len(chunks)
-        self._send(_Command.RUN, [repeats, 0 if device_ids is None else len(device_ids)], inputs)
+        self._send(Message(Command.RUN, [repeats], inputs, device_ids))
         try:
-            if self.leads and self.tp_group and device_ids is not None:
-                self.tp_group.broadcast(device_ids)
-            return self._run(inputs, read, device_ids, repeats, compare=not self.leads)
+            return self._run(inputs, read, device_ids, repeats, compare=not self.followers)
         except BaseException as error:
-            if self.leads:  # the others may be waiting anywhere in the pass
-                self._rank_failure = error
+            if self.followers:  # which may be waiting anywhere in the pass
+                self.followers.failure = error
             raise
 
     def copy_pages(self, pairs: list[tuple[int, int]]) -> None:
         """Copies each (source, target) page."""
         if pairs:
-            self._send(_Command.COPY, [page for pair in pairs for page in pair])
+            self._send(Message(Command.COPY, [page for pair in pairs for page in pair]))
             self._take_cache()
             for source, target in pairs:
                 self._cache.buffer[:, target] = self._cache.buffer[:, source]
 
     def check_alive(self) -> None:
         """Raises if the GPU has faulted, or a rank that follows has died."""
-        self._send(_Command.PING)
+        self._send(Message(Command.PING))
         if self._stream is not None:
             self._stream.synchronize()
+
+    def lead(self) -> None:
+        """Makes this rank, which must be rank 0, send its passes to the others."""
+        assert self.tp_group
+        self.followers = self.followers or Followers(self.tp_group)
 
     def follow(self) -> None:
         """Does what the first rank sends, until it calls `finish`."""
         assert self.tp_group
-        while True:
-            header, *arrays = self.tp_group.broadcast_arrays([_NO_PASS.ids, *_NO_PASS])
-            match header.tolist():
-                case [_Command.RUN, repeats, carried]:
-                    ids = None
-                    if carried:
-                        ids = torch.empty(carried, dtype=torch.int64, device=self.device)
-                        self.tp_group.broadcast(ids)
-                    self._run(PassInput(*arrays), lambda _: None, ids, repeats, compare=False)
-                case [_Command.COPY, *pages]:
-                    self.copy_pages(list(zip(pages[::2], pages[1::2], strict=True)))
-                case [_Command.STOP]:
-                    return self.finish()
+        while (message := receive(self.tp_group, self.device)).command != Command.STOP:
+            command, values, inputs, device_ids = message
+            if command == Command.RUN:
+                self._run(inputs, lambda _: None, device_ids, bool(values[0]), compare=False)
+            elif command == Command.COPY:
+                self.copy_pages(list(zip(values[::2], values[1::2], strict=True)))
+        self.finish()
 
     def finish(self) -> None:
         """Dismisses any followers, and waits for the last pass, in which they need this rank."""
-        self._send(_Command.STOP)
+        self._send(Message(Command.STOP))
         if self._stream is not None and self.tp_group:
             self._stream.synchronize()
 
-    def _send(
-        self, command: _Command, values: Sequence[int] = (), inputs: PassInput = _NO_PASS
-    ) -> None:
-        if self._rank_failure:
-            raise self._rank_failure
-        if self.leads and self.tp_group:
-            self.last_message = time.monotonic()
-            try:
-                self.tp_group.broadcast_arrays([np.array([command, *values]), *inputs])
-            except RuntimeError as error:
-                self._rank_failure = error
-                raise
+    def _send(self, message: Message) -> None:
+        if self.followers:
+            self.followers.send(message)
 
     def _run(
         self,
