@@ -7,12 +7,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 
 import fastinf
 from benchmarks.contenders.base import Reply, Request, Setup
 from benchmarks.contenders.huggingface import load
-from fastinf.model.runner import Runner
+from fastinf.model.runner import Runner, Step
 
 
 class Served:
@@ -42,17 +41,20 @@ class Served:
 
     @contextmanager
     def _model_timed(self) -> Iterator[None]:
-        compute = Runner.logits
+        load = Runner.step
 
         @contextmanager
-        def timed(*arguments: Any, **options: Any) -> Iterator[Tensor]:
-            start = time.perf_counter()
-            with compute(*arguments, **options) as logits:
+        def timed(*arguments: Any, **options: Any) -> Iterator[Step]:
+            def launch() -> None:
+                step.launch()
                 self._synchronize()  # as sampling is about to
                 self._model_seconds += time.perf_counter() - start
-                yield logits
+
+            start = time.perf_counter()
+            with load(*arguments, **options) as step:
+                yield step._replace(launch=launch)
 
         self._model_seconds, start = 0.0, time.perf_counter()
-        with mock.patch.object(Runner, "logits", timed):
+        with mock.patch.object(Runner, "step", timed):
             yield
         self._seconds = time.perf_counter() - start

@@ -40,7 +40,9 @@ def whisper():
     model.generation_config.max_new_tokens = 6
     with rigs.live(TranscriptionService(model, processor, NAME)) as client:
         yield client
-    assert fastinf.explain(model).native_generations
+        transcribe(client, wav(hum(1)))  # as a worker may have had only tests of refusals
+    explanation = fastinf.explain(model)
+    assert explanation.native_generations and not explanation.stock_generations
 
 
 def transcribe(server, file, **options):
