@@ -19,10 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastinf
 from fastinf.hf.forward import CACHE
 from fastinf.kernels.launch import Kernels
+from fastinf.model.runner import Runner
 
 THREADS = 4
 CALLS = 600 if simulated.ACTIVE else 5000  # a call on the simulated GPU is far slower
-SIZES = [(1, 1), (1, 5), (3, 4), (2, 40)]  # the last is too long for a recording
+SIZES = [(1, 1), (1, 5), (3, 4), (2, 40)]  # the last is too long for a CPU's recording
 
 _local = threading.local()
 
@@ -127,7 +128,13 @@ def work(calls, seed, count):
 
 
 def memory(device):
-    """Resident bytes, or the GPU's allocated ones, and the number of Python's objects."""
+    """Resident bytes, or the GPU's allocated ones, and the number of Python's objects.
+
+    Threads go on adding to the caches of recordings for as long as they meet in new ways. Those
+    have bounds of their own, so they are emptied first, and all that they held must go too.
+    """
+    for runner in [each for each in gc.get_objects() if type(each) is Runner]:
+        runner.forget()
     gc.collect()
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
     used = torch.cuda.memory_allocated(device) if device.type == "cuda" else resident
