@@ -70,6 +70,8 @@ class PagedModel:
     calls `lead`. It then sends the others each pass to run, and they `follow`.
     """
 
+    _weights: "weakref.WeakKeyDictionary[Runner, _Weights]"
+
     def __init__(
         self,
         model: Any,
@@ -120,7 +122,7 @@ class PagedModel:
         slots = state_bytes and min(max(cache_bytes // 2 // state_bytes, 1), self.max_sequences)
         blocks = max(cache_bytes - slots * state_bytes, 0) // self._block_bytes
         if self.tp_group:  # ranks may differ in heads and in memory, so take the smallest counts
-            blocks, slots = (-n for n in self.tp_group.maximum([-blocks, -slots]))
+            blocks, slots = self.tp_group.minimum([blocks, slots])
         if not blocks:
             raise ValueError(
                 f"a cache of {cache_bytes:,} bytes holds no page: one takes "
@@ -211,7 +213,7 @@ class PagedModel:
         ):
             # A new head leaves the cache as good as it was.
             weights.head, weights.finish = found.head, found.finish
-            weights.shell = ShellGuard(self._model)
+            weights.shell, self._encoder = ShellGuard(self._model), found.encoder
             return False
         self._remember(found)
         return True
@@ -338,10 +340,11 @@ class PagedModel:
         """The quick part of `changed`, which is enough while nothing has been touched."""
         with suppress(Unsupported):  # which `_find` will explain
             fused = self._backbone.fused_forward()
+            if self._encoder:
+                self._encoder.fused_forward()  # for its own guard
             weights = self._weights.get(fused.runner)
             return (
                 weights is not None
-                and not self.has_encoder  # which has a guard of its own
                 and weights.shell.is_untouched()
                 and self.adapters.are_current(fused.adapters)
                 and not weights.guard.changed(thorough=thorough)
@@ -361,6 +364,7 @@ class PagedModel:
     def _remember(self, found: LanguageModel) -> None:
         # A strong reference to the runner would keep the old weights of a model that has moved.
         self._backbone, self._runner = found.backbone, weakref.ref(found.runner)
+        self._encoder = found.encoder
         guards = WeightGuard(found.backbone.module, self.device), ShellGuard(self._model)
         weights = _Weights(*guards, found.head, found.finish)
         self._weights = weakref.WeakKeyDictionary({found.runner: weights})

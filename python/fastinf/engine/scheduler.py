@@ -115,6 +115,7 @@ class Scheduler:
 
     def _growing(self) -> list[Request]:
         """Returns the running requests whose next token needs a new page."""
+        # `PagePool.lacking` is positive, without a call for each request at each step.
         groups, size = self._pool.groups, self._pool.size
         return [
             request

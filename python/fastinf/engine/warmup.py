@@ -24,7 +24,7 @@ _CAPTURED_WIDTHS = (page_columns(1), page_columns(page_columns(1) + 1))  # of pa
 def batch_tokens(model: PagedModel) -> int:
     """Returns the default for the most tokens in a pass, which is the same on every rank."""
     tokens = memory.default_batch_tokens(model.device, model.token_bytes)
-    return -model.tp_group.maximum([-tokens])[0] if model.tp_group else tokens
+    return model.tp_group.minimum([tokens])[0] if model.tp_group else tokens
 
 
 def allocate_caches(
@@ -72,7 +72,7 @@ def _warm_up(model: PagedModel, max_tokens: int, *, run: bool) -> PagedKvCache:
     """
     max_tokens = max(min(max_tokens, model.max_sequences * model.positions), 1)
     if model.tp_group:
-        max_tokens = -model.tp_group.maximum([-max_tokens])[0]
+        max_tokens = model.tp_group.minimum([max_tokens])[0]
     # The largest comes first, so that the workspace never has to grow.
     whole, rest = divmod(max_tokens, model.positions)
     sizes = [model.positions] * whole + [rest] * bool(rest)

@@ -89,6 +89,10 @@ class TPGroup:
             dist.all_reduce(largest, dist.ReduceOp.MAX, self._control)
         return largest.tolist()
 
+    def minimum(self, values: list[int]) -> list[int]:
+        """Returns the elementwise minimum of the ranks' values."""
+        return [-value for value in self.maximum([-value for value in values])]
+
     def all_gather(self, value: Any) -> list[Any]:
         """Returns every rank's value, in rank order. The values travel as JSON."""
         if self.size == 1:
